@@ -1,0 +1,88 @@
+// Every token loss: value, gradient and metrics from one pass over each sequence.
+#include "math/token_loss.h"
+
+#include "cpu/threads.h"
+#include "cpu/tiles.h"
+#include "entry_points.h"
+
+namespace rlfuse::RLFUSE_TARGET {
+namespace {
+
+struct OperandTiles {
+  Tile current, old, advantages, reference, weights, mask;
+
+  void read_policy(const TokenInputs& in, int64_t row, int64_t column, int64_t n) {
+    current.read(in.current, row, column, n);
+    old.read(present(in.old) ? in.old : in.current, row, column, n);
+    advantages.read(in.advantages, row, column, n);
+    mask.read(in.mask, row, column, n, 1);
+  }
+
+  void read_all(const TokenInputs& in, int64_t row, int64_t column, int64_t n) {
+    read_policy(in, row, column, n);
+    reference.read(present(in.reference) ? in.reference : in.current, row, column, n);
+    weights.read(in.weights, row, column, n, 1);
+  }
+};
+
+SequenceFacts first_read(const TokenLoss& a, int64_t row, const Span& span, OperandTiles& x) {
+  double total = 0, tokens = 0;
+  for (int64_t column = span.begin; column < span.end; column += kTile) {
+    const int64_t n = at_most(span.end - column, kTile);
+    x.read_policy(a.in, row, column, n);
+    Real sum = {}, count = {};
+    for (int64_t i = 0; i < n; i += kLanes) {
+      const Flag live = x.mask[i] != 0;
+      const Real d = x.current[i] - x.old[i];
+      sum += only(live, statistic(a.formula, a.constants, d, x.advantages[i]));
+      count += only(live, splat(1));
+    }
+    total += lane_sum(sum), tokens += lane_sum(count);
+  }
+  return sequence_facts(a.formula, total, tokens);
+}
+
+void one_sequence(const TokenLoss& a, int64_t row) {
+  const Formula formula = a.formula;
+  const Constants constants = a.constants;
+  const Span span = span_of(a.in.sequences, row);
+  OperandTiles x;
+  Tile losses, slopes;
+  const SequenceFacts facts =
+      needs_first_read(formula) ? first_read(a, row, span, x) : SequenceFacts{};
+  SequenceSums s = {};
+  s.bad_bounds = span.bad;
+  for (int64_t column = span.begin; column < span.end; column += kTile) {
+    const int64_t n = at_most(span.end - column, kTile);
+    x.read_all(a.in, row, column, n);
+    TokenResult sum = {};
+    for (int64_t i = 0; i < n; i += kLanes) {
+      const Operands operands = {x.current[i],   x.old[i],     x.advantages[i],
+                                 x.reference[i], x.weights[i], x.mask[i] != 0};
+      const TokenResult r = token_result(formula, constants, operands, facts);
+      store(losses.x + i, r.loss);
+      store(slopes.x + i, r.slope);
+      add(sum, r);
+    }
+    if (formula.reduction == Reduction::none) losses.write(a.loss + span.output + column, n);
+    if (a.slopes) slopes.write(a.slopes + span.output + column, n);
+    s.loss += lane_sum(sum.loss), s.tokens += lane_sum(sum.tokens), s.low += lane_sum(sum.low);
+    s.high += lane_sum(sum.high), s.dual += lane_sum(sum.dual);
+    s.approx_kl += lane_sum(sum.approx_kl), s.kl += lane_sum(sum.kl);
+  }
+  a.sums[row] = s;
+}
+
+}  // namespace
+
+void token_pass(const TokenLoss& a, const Launch& launch) {
+  parallel_for(a.in.sequences.count, token_count(a.in.sequences), launch,
+               [&](int64_t row) { one_sequence(a, row); });
+}
+
+void token_loss(const TokenLoss& a, const Launch& launch) {
+  token_pass(a, launch);
+  finish_token_loss(a, Solo{});
+}
+
+}  // namespace rlfuse::RLFUSE_TARGET

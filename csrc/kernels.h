@@ -1,0 +1,182 @@
+// What a compiled backend offers: pointers, strides and a table of functions that fill buffers.
+// The enums and the order of the records' fields mirror rlfuse/backends/_interface.py.
+// There is no code here, so nothing built for one instruction set can leak into another.
+#pragma once
+
+#include <cstdint>
+
+namespace rlfuse {
+
+enum class DType : int { none, u8, i32, i64, f16, bf16, f32 };
+
+enum class Kind : int {
+  kl_only,
+  value,
+  ppo,
+  cispo,
+  sapo,
+  reinforce,
+  dro,
+  dppo_tv,
+  dppo_kl,
+  gmpo,
+  vespo
+};
+enum class Estimator : int { none, k1, k2, k3, abs };
+enum class Reduction : int { token_mean, seq_mean_token_mean, seq_mean_token_sum, none };
+enum class Baseline : int { grpo, dr_grpo, rloo };
+
+// A token operand. A broadcast dimension has stride 0, and an absent operand has no dtype.
+struct Matrix {
+  const void* data;
+  DType dtype;
+  int64_t row_stride, column_stride;
+};
+
+// `count` rows of `width` adjacent numbers, in runs of `run` rows.
+struct Rows {
+  void* data;
+  DType dtype;
+  int64_t count, width, run, run_stride, row_stride;
+};
+
+// Padded: `count` rows of `width` tokens. Packed: `count + 1` bounds within `width` tokens.
+struct Sequences {
+  Matrix bounds;
+  int64_t count, width;
+};
+
+struct Groups {
+  const int64_t *order, *offsets;
+  int64_t count;
+};
+
+struct Softmax {
+  float squash, scale;
+};
+
+struct Formula {
+  Kind kind;
+  bool sequence_level;
+  Estimator estimator;
+  bool straight_through, ratio_weighted;
+  Reduction reduction;
+};
+
+struct Constants {
+  float p0, p1, p2, p3, kl_coef, kl_max;
+};
+
+struct AdpoConstants {
+  double tau, alpha, tau_min, beta_reward, beta_kl;
+  bool drop_failed, length_normalize;
+};
+
+struct Denominator {
+  Matrix tensor;
+  double value;
+};
+
+struct TokenInputs {
+  Matrix current, old, advantages, reference, weights, mask;
+  Sequences sequences;
+};
+
+// The sums kept for each sequence, and for each of ADPO's groups. They lie in scratch memory.
+struct SequenceSums {
+  double loss, tokens, low, high, dual, approx_kl, kl, bad_bounds;
+};
+struct GroupSums {
+  double loss, kept, dropped, tau, drift, rows, tokens, kl;
+};
+
+struct LogprobsForward {
+  Rows logits;
+  const int64_t* targets;
+  const bool* mask;
+  Softmax softmax;
+  float *logprobs, *entropy, *stats;
+};
+
+struct LogprobsBackward {
+  Rows logits;
+  const int64_t* targets;
+  const bool* mask;
+  Softmax softmax;
+  const float *stats, *grad_logprobs, *grad_entropy;
+  Rows out;
+};
+
+struct FullKlForward {
+  Rows logits, ref;
+  const bool* mask;
+  float scale;
+  float *kl, *stats;
+};
+
+struct FullKlBackward {
+  Rows logits, ref;
+  const bool* mask;
+  float scale;
+  const float *stats, *grad;
+  Rows out;
+};
+
+struct TokenLoss {
+  TokenInputs in;
+  Formula formula;
+  Constants constants;
+  Denominator denominator;
+  float *loss, *slopes, *summary;
+  SequenceSums* sums;
+};
+
+struct GroupAdvantages {
+  const float* rewards;
+  Groups groups;
+  Baseline baseline;
+  double eps;
+  float* out;
+};
+
+struct Gae {
+  Matrix rewards, values, next_values, terminated, truncated, mask;
+  Sequences sequences;
+  double gamma, lam;
+  float *advantages, *returns;
+};
+
+struct AdpoForward {
+  TokenInputs in;
+  const float* rewards;
+  Groups groups;
+  AdpoConstants constants;
+  Denominator group_count, token_count;
+  float *loss, *row_slopes, *summary;
+  SequenceSums* sums;
+  GroupSums* group_sums;
+};
+
+struct AdpoBackward {
+  TokenInputs in;
+  const float *row_slopes, *summary, *grad;
+  float* out;
+};
+
+struct Launch {
+  int threads;
+};
+
+struct Kernels {
+  void (*logprobs_forward)(const LogprobsForward&, const Launch&);
+  void (*logprobs_backward)(const LogprobsBackward&, const Launch&);
+  void (*full_kl_forward)(const FullKlForward&, const Launch&);
+  void (*full_kl_backward)(const FullKlBackward&, const Launch&);
+  void (*token_loss)(const TokenLoss&, const Launch&);
+  void (*group_advantages)(const GroupAdvantages&, const Launch&);
+  void (*gae)(const Gae&, const Launch&);
+  void (*adpo_forward)(const AdpoForward&, const Launch&);
+  void (*adpo_backward)(const AdpoBackward&, const Launch&);
+};
+
+}  // namespace rlfuse

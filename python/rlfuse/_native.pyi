@@ -1,0 +1,19 @@
+from collections.abc import Callable, Sequence
+
+_Kernel = Callable[[list[object], Sequence[float], int], None]
+
+class Kernels:
+    logprobs_forward: _Kernel
+    logprobs_backward: _Kernel
+    full_kl_forward: _Kernel
+    full_kl_backward: _Kernel
+    token_loss: _Kernel
+    group_advantages: _Kernel
+    gae: _Kernel
+    adpo_forward: _Kernel
+    adpo_backward: _Kernel
+
+SUMS_WIDTH: int
+
+def usable_cpu_kernels() -> list[tuple[str, Kernels]]: ...
+def advise_huge_pages(address: int, bytes: int, /) -> None: ...

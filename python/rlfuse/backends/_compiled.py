@@ -1,0 +1,139 @@
+"""The C++ kernels. `csrc/bindings.cpp` takes each call's tensors and numbers in this order."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+# After torch, so that the extension finds torch's OpenMP runtime already loaded.
+from rlfuse import _native
+from rlfuse.backends._interface import (
+    AdpoConstants,
+    Backend,
+    Constants,
+    Denominator,
+    Formula,
+    GaeInputs,
+    Groups,
+    Softmax,
+    TokenInputs,
+)
+
+
+@functools.cache
+def cpu_backend(isa: str) -> Backend:
+    """The kernels for an instruction set, or for "" the fastest that this processor has."""
+    usable = dict(_native.usable_cpu_kernels())
+    if isa and isa not in usable:
+        raise ValueError(
+            f"RLFUSE_CPU_ISA must be one that this machine runs ({', '.join(usable)}), got {isa!r}"
+        )
+    return CompiledBackend(usable[isa or list(usable)[-1]])
+
+
+def _sums(like: Tensor, count: int) -> Tensor:
+    return like.new_empty((count, _native.SUMS_WIDTH), dtype=torch.float64)
+
+
+def _sequence_sums(inputs: TokenInputs) -> Tensor:
+    bounds = inputs.current if inputs.cu_seqlens is None else inputs.cu_seqlens
+    return _sums(inputs.current, bounds.shape[0])
+
+
+class CompiledBackend:
+    def __init__(self, kernels: _native.Kernels) -> None:
+        self._kernels = kernels
+
+    def _run(self, name: str, tensors: Sequence[Tensor | None], numbers: Sequence[float]) -> None:
+        capsules = [None if x is None else to_dlpack(x) for x in tensors]
+        getattr(self._kernels, name)(capsules, numbers, torch.get_num_threads())
+
+    def logprobs_forward(
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        mask: Tensor,
+        softmax: Softmax,
+        logprobs: Tensor,
+        entropy: Tensor | None,
+        stats: Tensor,
+    ) -> None:
+        self._run("logprobs_forward", (logits, targets, mask, logprobs, entropy, stats), softmax)
+
+    def logprobs_backward(
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        mask: Tensor,
+        softmax: Softmax,
+        stats: Tensor,
+        grad_logprobs: Tensor,
+        grad_entropy: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        tensors = logits, targets, mask, stats, grad_logprobs, grad_entropy, out
+        self._run("logprobs_backward", tensors, softmax)
+
+    def full_kl_forward(
+        self, logits: Tensor, ref: Tensor, mask: Tensor, scale: float, kl: Tensor, stats: Tensor
+    ) -> None:
+        self._run("full_kl_forward", (logits, ref, mask, kl, stats), (scale,))
+
+    def full_kl_backward(
+        self,
+        logits: Tensor,
+        ref: Tensor,
+        mask: Tensor,
+        scale: float,
+        stats: Tensor,
+        grad: Tensor,
+        out: Tensor,
+    ) -> None:
+        self._run("full_kl_backward", (logits, ref, mask, stats, grad, out), (scale,))
+
+    def token_loss(
+        self,
+        inputs: TokenInputs,
+        formula: Formula,
+        constants: Constants,
+        denominator: Denominator,
+        loss: Tensor,
+        slopes: Tensor | None,
+        summary: Tensor,
+    ) -> None:
+        tensors = *inputs, denominator.tensor, loss, slopes, summary, _sequence_sums(inputs)
+        self._run("token_loss", tensors, (*formula, *constants, denominator.value))
+
+    def group_advantages(
+        self, rewards: Tensor, groups: Groups, baseline: int, eps: float, out: Tensor
+    ) -> None:
+        self._run("group_advantages", (rewards, *groups, out), (baseline, eps))
+
+    def gae(
+        self, inputs: GaeInputs, gamma: float, lam: float, advantages: Tensor, returns: Tensor
+    ) -> None:
+        self._run("gae", (*inputs, advantages, returns), (gamma, lam))
+
+    def adpo_forward(
+        self,
+        inputs: TokenInputs,
+        rewards: Tensor,
+        groups: Groups,
+        constants: AdpoConstants,
+        group_count: Denominator,
+        token_count: Denominator,
+        loss: Tensor,
+        row_slopes: Tensor,
+        summary: Tensor,
+    ) -> None:
+        operands = *inputs, rewards, *groups, group_count.tensor, token_count.tensor
+        scratch = _sequence_sums(inputs), _sums(rewards, groups.offsets.shape[0])
+        numbers = *constants, group_count.value, token_count.value
+        self._run("adpo_forward", (*operands, loss, row_slopes, summary, *scratch), numbers)
+
+    def adpo_backward(
+        self, inputs: TokenInputs, row_slopes: Tensor, summary: Tensor, grad: Tensor, out: Tensor
+    ) -> None:
+        self._run("adpo_backward", (*inputs, row_slopes, summary, grad, out), ())

@@ -1,0 +1,248 @@
+"""What every backend does: fill buffers that the op allocated, from input that the op checked.
+
+The enums and the order of the records' fields are mirrored in `csrc/kernels.h`.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+
+class Kind(IntEnum):
+    """A token's formula. The comments name its `Constants.p0` to `p3`."""
+
+    KL_ONLY = 0
+    VALUE = 1  # clip
+    PPO = 2  # logs of 1 - clip_low, 1 + clip_high, dual_clip, max_ratio
+    CISPO = 3  # logs of 1 - clip_low, 1 + clip_high
+    SAPO = 4  # tau_pos, tau_neg
+    REINFORCE = 5
+    DRO = 6  # beta
+    DPPO_TV = 7  # clip_low, clip_high, log of max_ratio
+    DPPO_KL = 8  # as DPPO_TV
+    GMPO = 9  # clip_low, clip_high
+    VESPO = 10  # k_pos, lambda_pos, k_neg, lambda_neg
+
+
+class Estimator(IntEnum):
+    NONE = 0
+    K1 = 1
+    K2 = 2
+    K3 = 3
+    ABS = 4
+
+
+class Reduction(IntEnum):
+    TOKEN_MEAN = 0
+    SEQ_MEAN_TOKEN_MEAN = 1
+    SEQ_MEAN_TOKEN_SUM = 2
+    NONE = 3
+
+
+class Baseline(IntEnum):
+    GRPO = 0
+    DR_GRPO = 1
+    RLOO = 2
+
+
+class Softmax(NamedTuple):
+    """The softmax of `scale * y`, where `y` is `tanh(squash * x)`, or `x` if `squash` is 0."""
+
+    squash: float
+    scale: float
+
+
+class Formula(NamedTuple):
+    """The switches of a token loss. Triton compiles a kernel for each combination in use."""
+
+    kind: int
+    sequence_level: int
+    estimator: int
+    straight_through: int
+    ratio_weighted: int
+    reduction: int
+
+
+class Constants(NamedTuple):
+    """The numbers of a token loss, which may change from step to step at no cost."""
+
+    p0: float
+    p1: float
+    p2: float
+    p3: float
+    kl_coef: float
+    kl_max: float
+
+
+class AdpoConstants(NamedTuple):
+    """A fixed temperature is `alpha = tau_min = 0`. The last two are flags."""
+
+    tau: float
+    alpha: float
+    tau_min: float
+    beta_reward: float
+    beta_kl: float
+    drop_failed: float
+    length_normalize: float
+
+
+class Denominator(NamedTuple):
+    """A 0-d tensor, else `value`, else (when `value` is negative) the op's own count."""
+
+    tensor: Tensor | None
+    value: float
+
+
+class TokenInputs(NamedTuple):
+    """Strided 2-D operands, broadcast along dimensions of size 1.
+
+    Per-token ones are `[B, T]`, or `[1, N]` with `cu_seqlens`; per-sequence ones are `[B, 1]`.
+    A missing `old` or `reference` is `current`, missing advantages are 0 and missing weights 1.
+    """
+
+    current: Tensor
+    old: Tensor | None
+    advantages: Tensor | None
+    reference: Tensor | None
+    weights: Tensor | None
+    mask: Tensor | None
+    cu_seqlens: Tensor | None
+
+
+class GaeInputs(NamedTuple):
+    """Laid out as `TokenInputs`. Missing values are 0."""
+
+    rewards: Tensor
+    values: Tensor | None
+    next_values: Tensor | None
+    terminated: Tensor | None
+    truncated: Tensor | None
+    mask: Tensor | None
+    cu_seqlens: Tensor | None
+
+
+class Groups(NamedTuple):
+    """Group g is the rows `order[offsets[g]:offsets[g + 1]]`. Some groups may be empty."""
+
+    order: Tensor
+    offsets: Tensor
+
+
+# The entries of the two summary vectors. A scale is 1 / denominator, which gradients still lack.
+TOKEN_SUMMARY = (
+    "scale",
+    "live_tokens",
+    "live_sequences",
+    "clip_fraction",
+    "clip_fraction_low",
+    "clip_fraction_high",
+    "dual_clip_fraction",
+    "approx_kl",
+    "kl",
+)
+ADPO_SUMMARY = (
+    "group_scale",
+    "token_scale",
+    "live_tokens",
+    "live_sequences",
+    "live_groups",
+    "dropped_prompts",
+    "loss",
+    "mean_tau",
+    "kl_penalty",
+    "anchor_kl",
+)
+
+
+class Backend(Protocol):
+    """Logits and their gradients are `[B, T, V]` with a last stride of 1, making `N = B T` rows.
+
+    Per-row tensors and all other outputs are contiguous.
+    """
+
+    def logprobs_forward(
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        mask: Tensor,
+        softmax: Softmax,
+        logprobs: Tensor,
+        entropy: Tensor | None,
+        stats: Tensor,
+    ) -> None:
+        """`stats` is `[N, 3]`: max y, the log of the sum of exp(scale (y - max y)), entropy.
+
+        A target outside the row gives a NaN log-prob and valid stats, as a shard needs.
+        """
+
+    def logprobs_backward(
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        mask: Tensor,
+        softmax: Softmax,
+        stats: Tensor,
+        grad_logprobs: Tensor,
+        grad_entropy: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        """`out` may be `logits`, or a half-precision buffer for fp32 logits."""
+
+    def full_kl_forward(
+        self, logits: Tensor, ref: Tensor, mask: Tensor, scale: float, kl: Tensor, stats: Tensor
+    ) -> None:
+        """`stats` is `[N, 5]`: the max and log-sum of each side, and the KL."""
+
+    def full_kl_backward(
+        self,
+        logits: Tensor,
+        ref: Tensor,
+        mask: Tensor,
+        scale: float,
+        stats: Tensor,
+        grad: Tensor,
+        out: Tensor,
+    ) -> None: ...
+
+    def token_loss(
+        self,
+        inputs: TokenInputs,
+        formula: Formula,
+        constants: Constants,
+        denominator: Denominator,
+        loss: Tensor,
+        slopes: Tensor | None,
+        summary: Tensor,
+    ) -> None:
+        """`loss` is 0-d, or per token. Its gradient is `slopes` times the summary's scale."""
+
+    def group_advantages(
+        self, rewards: Tensor, groups: Groups, baseline: int, eps: float, out: Tensor
+    ) -> None: ...
+
+    def gae(
+        self, inputs: GaeInputs, gamma: float, lam: float, advantages: Tensor, returns: Tensor
+    ) -> None: ...
+
+    def adpo_forward(
+        self,
+        inputs: TokenInputs,
+        rewards: Tensor,
+        groups: Groups,
+        constants: AdpoConstants,
+        group_count: Denominator,
+        token_count: Denominator,
+        loss: Tensor,
+        row_slopes: Tensor,
+        summary: Tensor,
+    ) -> None:
+        """The anchor is both `old` and `reference`.
+
+        `row_slopes` is `[B, 2]`: the derivative of the group's loss in each of the row's
+        log-probs, and the weight of its anchor KL.
+        """
+
+    def adpo_backward(
+        self, inputs: TokenInputs, row_slopes: Tensor, summary: Tensor, grad: Tensor, out: Tensor
+    ) -> None: ...

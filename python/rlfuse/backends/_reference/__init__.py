@@ -1,0 +1,15 @@
+"""The ops in plain torch: any device, and fp64."""
+
+from rlfuse.backends._reference import adpo, advantages, token_loss, vocabulary
+
+
+class ReferenceBackend:
+    logprobs_forward = staticmethod(vocabulary.logprobs_forward)
+    logprobs_backward = staticmethod(vocabulary.logprobs_backward)
+    full_kl_forward = staticmethod(vocabulary.full_kl_forward)
+    full_kl_backward = staticmethod(vocabulary.full_kl_backward)
+    token_loss = staticmethod(token_loss.token_loss)
+    group_advantages = staticmethod(advantages.group_advantages)
+    gae = staticmethod(advantages.gae)
+    adpo_forward = staticmethod(adpo.adpo_forward)
+    adpo_backward = staticmethod(adpo.adpo_backward)

@@ -1,0 +1,105 @@
+"""Log-probs, entropy and the exact KL of rows of logits."""
+
+import torch
+from torch import Tensor
+
+from rlfuse.backends._interface import Softmax
+from rlfuse.backends._segments import row_sums
+
+
+def _squashed(logits: Tensor, squash: float, dtype: torch.dtype) -> Tensor:
+    x = logits.flatten(0, 1).to(dtype)
+    return torch.where(x == -torch.inf, x, torch.tanh(squash * x)) if squash else x
+
+
+def _normaliser(y: Tensor, scale: float) -> Tensor:
+    """`[N, 2]`: max and log-sum. Kept apart, so that large logits cost no precision."""
+    top = y.amax(1, keepdim=True).clamp(min=torch.finfo(y.dtype).min)
+    return torch.cat([top, row_sums(((y - top) * scale).exp()).log()[:, None]], 1)
+
+
+def _log_softmax(y: Tensor, scale: float, normaliser: Tensor) -> Tensor:
+    return (y - normaliser[:, :1]) * scale - normaliser[:, 1:2]
+
+
+def _weighted(p: Tensor, x: Tensor) -> Tensor:
+    """p x, where 0 times infinity is 0."""
+    return torch.where(p == 0, 0, p * x)
+
+
+def logprobs_forward(
+    logits: Tensor,
+    targets: Tensor,
+    mask: Tensor,
+    softmax: Softmax,
+    logprobs: Tensor,
+    entropy: Tensor | None,
+    stats: Tensor,
+) -> None:
+    y = _squashed(logits, softmax.squash, stats.dtype)
+    stats.zero_()
+    stats[:, :2] = _normaliser(y, softmax.scale)
+    log_p = _log_softmax(y, softmax.scale, stats)
+    inside = targets.clamp(0, y.shape[1] - 1)
+    picked = log_p.gather(1, inside[:, None])[:, 0]
+    logprobs.copy_(torch.where(mask, torch.where(inside == targets, picked, torch.nan), 0))
+    if entropy is not None:
+        entropy.copy_(torch.where(mask, -row_sums(_weighted(log_p.exp(), log_p)), 0))
+        stats[:, 2] = entropy
+    stats.masked_fill_(~mask[:, None], 0)
+
+
+def logprobs_backward(
+    logits: Tensor,
+    targets: Tensor,
+    mask: Tensor,
+    softmax: Softmax,
+    stats: Tensor,
+    grad_logprobs: Tensor,
+    grad_entropy: Tensor | None,
+    out: Tensor,
+) -> None:
+    """dz = g_l (onehot - p) - g_H p (log p + H), then the chain rule through the softcap."""
+    y = _squashed(logits, softmax.squash, stats.dtype)
+    log_p = _log_softmax(y, softmax.scale, stats)
+    p = log_p.exp()
+    onehot = torch.arange(y.shape[1], device=y.device) == targets[:, None]
+    grad = grad_logprobs[:, None] * (onehot.to(p.dtype) - p)
+    used = grad_logprobs != 0
+    if grad_entropy is not None:
+        grad -= grad_entropy[:, None] * _weighted(p, log_p + stats[:, 2:])
+        used |= grad_entropy != 0
+    if softmax.squash:
+        grad *= softmax.squash * (1 - y * y).clamp(min=0)
+    out.copy_(torch.where((mask & used)[:, None], grad * softmax.scale, 0).view(out.shape))
+
+
+def _kl_terms(x: Tensor, y: Tensor, scale: float, stats: Tensor) -> tuple[Tensor, Tensor]:
+    log_p = _log_softmax(x, scale, stats)
+    return log_p.exp(), log_p - _log_softmax(y, scale, stats[:, 2:])
+
+
+def full_kl_forward(
+    logits: Tensor, ref: Tensor, mask: Tensor, scale: float, kl: Tensor, stats: Tensor
+) -> None:
+    x, y = _squashed(logits, 0, stats.dtype), _squashed(ref, 0, stats.dtype)
+    stats[:, :2], stats[:, 2:4] = _normaliser(x, scale), _normaliser(y, scale)
+    stats[:, 4] = row_sums(_weighted(*_kl_terms(x, y, scale, stats)))
+    stats.masked_fill_(~mask[:, None], 0)
+    kl.copy_(stats[:, 4])
+
+
+def full_kl_backward(
+    logits: Tensor,
+    ref: Tensor,
+    mask: Tensor,
+    scale: float,
+    stats: Tensor,
+    grad: Tensor,
+    out: Tensor,
+) -> None:
+    """dz = g p (log p - log q - KL)."""
+    x, y = _squashed(logits, 0, stats.dtype), _squashed(ref, 0, stats.dtype)
+    p, log_ratio = _kl_terms(x, y, scale, stats)
+    slope = _weighted(p, log_ratio - stats[:, 4:]) * (grad * scale)[:, None]
+    out.copy_(torch.where((mask & (grad != 0))[:, None], slope, 0).view(out.shape))

@@ -1,0 +1,103 @@
+"""Choosing the backend for a call."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+from rlfuse.backends import _compiled
+from rlfuse.backends._interface import Backend
+from rlfuse.backends._reference import ReferenceBackend
+
+_NAMES = ("auto", "reference", "cpu", "triton")
+
+
+class _Request(threading.local):
+    """Thread-local, because torch.compile cannot trace a ContextVar."""
+
+    def __init__(self) -> None:
+        self.name = ""
+
+
+_request = _Request()
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run this thread's ops on `auto`, `reference`, `cpu` or `triton`."""
+    _check_name(name, "backend")
+    previous, _request.name = _request.name, name
+    try:
+        yield
+    finally:
+        _request.name = previous
+
+
+def active_backend(device: torch.device | str = "cpu") -> str:
+    """The name of the backend that ops on `device` use now."""
+    return _resolve(_request.name, torch.device(device).type)[0]
+
+
+def requested() -> str:
+    """The name given to `use_backend`, or "". Ops carry it from forward to backward."""
+    return _request.name
+
+
+def select(request: str, tensor: torch.Tensor) -> Backend:
+    """The backend that serves `request` for an op whose leading input is `tensor`."""
+    if tensor.dtype == torch.float64:
+        return ReferenceBackend()
+    return _resolve(request, tensor.device.type)[1]
+
+
+def _check_name(name: str, source: str) -> None:
+    if name not in _NAMES:
+        raise ValueError(f"{source} must be one of {', '.join(_NAMES)}, got {name!r}")
+
+
+def _resolve(request: str, device_type: str) -> tuple[str, Backend]:
+    name = request or os.environ.get("RLFUSE_BACKEND") or "auto"
+    _check_name(name, "RLFUSE_BACKEND")
+    if name == "auto":
+        name = _automatic(device_type)
+    if name == "reference":
+        return name, ReferenceBackend()
+    if name == "triton":
+        return name, _triton(device_type)
+    if device_type != name:
+        raise RuntimeError(f"the {name} backend cannot run on {device_type} tensors")
+    return name, _compiled.cpu_backend(os.environ.get("RLFUSE_CPU_ISA", ""))
+
+
+@functools.cache
+def _automatic(device_type: str) -> str:
+    if device_type == "cpu":
+        return "cpu"
+    if device_type != "cuda":
+        return "reference"
+    if importlib.util.find_spec("triton"):
+        return "triton"
+    warnings.warn(
+        "Triton is not installed, so rlfuse runs unfused on the GPU. Install rlfuse[gpu].",
+        stacklevel=2,
+    )
+    return "reference"
+
+
+@functools.cache
+def _triton(device_type: str) -> Backend:
+    if not importlib.util.find_spec("triton"):
+        raise RuntimeError("the triton backend needs Triton: install rlfuse[gpu]")
+    from rlfuse import triton_kernels  # type: ignore[attr-defined]
+
+    if device_type != "cuda" and not (device_type == "cpu" and triton_kernels.INTERPRETED):
+        raise RuntimeError(
+            f"the triton backend cannot run on {device_type} tensors: it needs a GPU, "
+            "or CPU tensors and TRITON_INTERPRET=1 set before Triton is imported"
+        )
+    return triton_kernels

@@ -1,0 +1,61 @@
+"""The public functions: each checks its input, picks a backend and registers its gradient."""
+
+from rlfuse.ops._adpo import ADPO, adpo_advantages, adpo_loss
+from rlfuse.ops._custom_objective import Tokens
+from rlfuse.ops._full_kl import full_kl
+from rlfuse.ops._gae import discounted_returns, gae
+from rlfuse.ops._group_advantages import group_advantages, robust_weights
+from rlfuse.ops._linear_adpo_loss import linear_adpo_loss
+from rlfuse.ops._linear_logprobs import linear_logprobs
+from rlfuse.ops._linear_policy_loss import linear_policy_loss
+from rlfuse.ops._objectives import (
+    CISPO,
+    DPPO,
+    DRO,
+    GMPO,
+    GSPO,
+    PPO,
+    SAPO,
+    VESPO,
+    KLPenalty,
+    Reinforce,
+)
+from rlfuse.ops._policy_loss import policy_loss, token_kl, value_loss
+from rlfuse.ops._results import ImportanceWeights, Loss, TokenScores
+from rlfuse.ops._shaping import importance_weights, kl_penalized_rewards, masked_whiten
+from rlfuse.ops._token_logprobs import token_logprobs
+
+__all__ = [
+    "ADPO",
+    "CISPO",
+    "DPPO",
+    "DRO",
+    "GMPO",
+    "GSPO",
+    "PPO",
+    "SAPO",
+    "VESPO",
+    "ImportanceWeights",
+    "KLPenalty",
+    "Loss",
+    "Reinforce",
+    "TokenScores",
+    "Tokens",
+    "adpo_advantages",
+    "adpo_loss",
+    "discounted_returns",
+    "full_kl",
+    "gae",
+    "group_advantages",
+    "importance_weights",
+    "kl_penalized_rewards",
+    "linear_adpo_loss",
+    "linear_logprobs",
+    "linear_policy_loss",
+    "masked_whiten",
+    "policy_loss",
+    "robust_weights",
+    "token_kl",
+    "token_logprobs",
+    "value_loss",
+]

@@ -1,0 +1,96 @@
+"""Advantages and returns along a sequence."""
+
+from typing import Any
+
+from torch import Tensor
+
+from rlfuse.backends import _memory, _select
+from rlfuse.backends._interface import GaeInputs
+from rlfuse.backends._segments import Sequences
+from rlfuse.ops import _checks, _library
+from rlfuse.ops._layout import Layout
+
+
+def gae(
+    rewards: Tensor,
+    values: Tensor,
+    mask: Tensor | None = None,
+    *,
+    gamma: float = 1.0,
+    lam: float = 1.0,
+    next_values: Tensor | None = None,
+    terminated: Tensor | None = None,
+    truncated: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Generalized advantage estimation: advantages and returns, neither whitened.
+
+    Masked tokens are stepped over as if absent, rewards included. A step bootstraps from the next
+    live value (0 at the end), or from `next_values`. `terminated` zeroes the bootstrap, and either
+    flag cuts the trace.
+    """
+    layout = Layout("rewards", _checks.floats("rewards", rewards).detach(), mask, cu_seqlens)
+    if truncated is not None and next_values is None:
+        raise ValueError("next_values must be given with truncated, to bootstrap from, got None")
+    inputs = GaeInputs(
+        layout.lead,
+        layout.per_token("values", values),
+        layout.optional("next_values", next_values),
+        layout.flags("terminated", terminated),
+        layout.flags("truncated", truncated),
+        layout.mask,
+        layout.cu_seqlens,
+    )
+    advantages, returns = _scan(inputs, gamma, lam)
+    return layout.restore(advantages), layout.restore(returns)
+
+
+def discounted_returns(
+    rewards: Tensor,
+    mask: Tensor | None = None,
+    *,
+    gamma: float = 1.0,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
+    """`G_t = r_t + gamma G_(t+1)` over each sequence's live tokens."""
+    layout = Layout("rewards", _checks.floats("rewards", rewards).detach(), mask, cu_seqlens)
+    inputs = GaeInputs(layout.lead, None, None, None, None, layout.mask, layout.cu_seqlens)
+    return layout.restore(_scan(inputs, gamma, 1.0)[1])
+
+
+def _scan(inputs: GaeInputs, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+    gamma = _checks.number("gamma", gamma, least=0, most=1)
+    lam = _checks.number("lam", lam, least=0, most=1)
+    advantages, returns = _op(*inputs, gamma, lam, _select.requested())
+    return advantages, returns
+
+
+def _allocate(rewards: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    shape, dtype = rewards.shape, _checks.working_dtype(rewards)
+    return _memory.empty(rewards, shape, dtype), _memory.empty(rewards, shape, dtype)
+
+
+def _forward(
+    rewards: Tensor,
+    values: Tensor | None,
+    next_values: Tensor | None,
+    terminated: Tensor | None,
+    truncated: Tensor | None,
+    mask: Tensor | None,
+    cu_seqlens: Tensor | None,
+    gamma: float,
+    lam: float,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    _checks.cu_seqlens_values(cu_seqlens, rewards.shape[1])
+    inputs = GaeInputs(rewards, values, next_values, terminated, truncated, mask, cu_seqlens)
+    advantages, returns = _allocate(rewards)
+    _select.select(backend, rewards).gae(inputs, gamma, lam, advantages, returns)
+    if cu_seqlens is not None and not cu_seqlens.is_cpu:
+        # No one sequence's scan can tell that the bounds overlap.
+        sequences = Sequences(rewards, None, cu_seqlens)
+        return sequences.checked(advantages), sequences.checked(returns)
+    return advantages, returns
+
+
+_op = _library.define("gae", _forward, _allocate)

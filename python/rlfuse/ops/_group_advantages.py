@@ -1,0 +1,72 @@
+"""Per-row advantages and weights from groups of rewards."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlfuse.backends import _select
+from rlfuse.backends._interface import Baseline, Groups
+from rlfuse.backends._segments import Segments
+from rlfuse.ops import _checks, _library
+from rlfuse.ops._groups import GroupIds, find_groups
+
+_BASELINES = {"grpo": Baseline.GRPO, "dr_grpo": Baseline.DR_GRPO, "rloo": Baseline.RLOO}
+
+
+def group_advantages(
+    rewards: Tensor, groups: GroupIds, *, estimator: str = "grpo", eps: float = 1e-6
+) -> Tensor:
+    """Each reward against its group's: `[B]` to `[B]`.
+
+    `grpo` is `(R - mean) / (std + eps)`, `dr_grpo` is `R - mean` and `rloo` is
+    `(R - mean) n / (n - 1)`. `groups` is an id per row, or an int for that many consecutive rows.
+    Equal rewards get exactly 0. So does a reward that is not finite, which counts as missing.
+    """
+    rewards = _checks.rewards("rewards", rewards)
+    baseline = _BASELINES[_checks.choice("estimator", estimator, _BASELINES)].value
+    eps = _checks.number("eps", eps, least=0)
+    out: Tensor = _op(rewards, *find_groups(groups, rewards), baseline, eps, _select.requested())
+    return out
+
+
+def robust_weights(returns: Tensor, groups: GroupIds, *, robustness_coef: float = 0.1) -> Tensor:
+    """Row weights for the mean of G domains' losses plus `robustness_coef` times the worst's.
+
+    A row of domain g gets `B (1 / G + robustness_coef [g is worst]) / n_g`. The worst domain has
+    the lowest mean of its finite returns, and ties share.
+    """
+    returns = _checks.rewards("returns", returns)
+    coef = _checks.number("robustness_coef", robustness_coef, least=0)
+    order, offsets = find_groups(groups, returns)
+    rows = returns.shape[0]
+    if rows == 0:
+        return returns.clone()
+    domains = Segments(offsets, rows)
+    values = returns[order].double()
+    present = values.isfinite()
+    # Measured from the least, so that domains of equal returns tie whatever their sizes.
+    least = domains.min(torch.where(present, values, torch.inf))
+    count = domains.sum(present.double())
+    excess = domains.sum(torch.where(present, values - least[domains.index], 0))
+    mean = (least + excess / count.clamp(min=1)).to(returns.dtype)
+    worst = ((mean == mean.amin()) & (count > 0)).double()
+    sizes = offsets.diff().double()
+    weights = rows * (1 / sizes.sign().sum() + coef * worst / worst.sum().clamp(min=1)) / sizes
+    return torch.empty_like(returns).scatter(0, order, weights[domains.index].to(returns.dtype))
+
+
+def _allocate(rewards: Tensor, *_: Any) -> Tensor:
+    return rewards.new_empty(rewards.shape)
+
+
+def _forward(
+    rewards: Tensor, order: Tensor, offsets: Tensor, baseline: int, eps: float, backend: str
+) -> Tensor:
+    out = _allocate(rewards)
+    kernels = _select.select(backend, rewards)
+    kernels.group_advantages(rewards, Groups(order, offsets), baseline, eps, out)
+    return out
+
+
+_op = _library.define("group_advantages", _forward, _allocate)

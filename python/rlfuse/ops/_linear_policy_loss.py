@@ -1,0 +1,225 @@
+"""The policy loss from hidden states, without the full logits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlfuse.backends import _select
+from rlfuse.backends._interface import (
+    Constants,
+    Denominator,
+    Formula,
+    Kind,
+    Reduction,
+    TokenInputs,
+)
+from rlfuse.backends._reference.token_loss import token_shares
+from rlfuse.backends._segments import Sequences, grand_total
+from rlfuse.ops import _checks, _library, _linear_logprobs, _policy_loss, _rows, _token_loss
+from rlfuse.ops._custom_objective import CustomObjective
+from rlfuse.ops._head import Head, HeadOptions, allocate_gradients
+from rlfuse.ops._layout import Layout
+from rlfuse.ops._linear_logprobs import HeadInputs
+from rlfuse.ops._objectives import KLPenalty, Objective
+from rlfuse.ops._results import Loss
+from rlfuse.ops._token_logprobs import allocate_scores
+from rlfuse.ops._token_loss import TokenLoss
+
+
+def linear_policy_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    old_logprobs: Tensor | None,
+    advantages: Tensor,
+    mask: Tensor | None = None,
+    *,
+    entropy_coef: float = 0.0,
+    bias: Tensor | None = None,
+    temperature: float = 1.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    round_logits: bool = False,
+    chunk_bytes: int | None = None,
+    objective: Objective | CustomObjective = _policy_loss.DEFAULT_OBJECTIVE,
+    ref_logprobs: Tensor | None = None,
+    kl: KLPenalty | None = None,
+    token_weights: Tensor | None = None,
+    reduction: str = "token-mean",
+    denominator: float | Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> Loss:
+    """`policy_loss` of `linear_logprobs`, less `entropy_coef` times the entropy.
+
+    Gradients are formed while each chunk of logits is at hand, in three matmuls. Custom
+    objectives, and off-policy ones with a sequence sum, recompute the chunk: a fourth.
+    """
+    softmax = _rows.softmax(temperature, logit_scale, softcap)
+    head = _linear_logprobs.head_inputs(
+        hidden, weight, bias, targets, mask, softmax, round_logits, chunk_bytes
+    )
+    entropy_coef = _checks.number("entropy_coef", entropy_coef)
+    if reduction == "none":
+        raise ValueError("reduction must not be 'none' here: use linear_logprobs and policy_loss")
+    layout = target_layout(head, cu_seqlens)
+    inputs = _policy_loss.policy_inputs(
+        layout, old_logprobs, advantages, ref_logprobs, kl, token_weights
+    )
+    code = _policy_loss.objective_code(objective)
+    call = _token_loss.describe(inputs, code, kl, reduction, denominator)
+    return evaluate(head, layout, call, objective, entropy_coef)
+
+
+def target_layout(head: HeadInputs, cu_seqlens: Tensor | None) -> Layout:
+    """The layout that the log-probs will have, so that all input is checked before any matmul."""
+    like = head.hidden.new_zeros((), dtype=_checks.working_dtype(head.hidden))
+    return Layout("targets", like.expand(head.targets.shape), head.mask, cu_seqlens)
+
+
+def evaluate(
+    head: HeadInputs,
+    layout: Layout,
+    call: TokenLoss,
+    objective: Objective | CustomObjective,
+    entropy_coef: float,
+) -> Loss:
+    sequences = layout.sequences()
+    shares, scale = token_shares(sequences, call.formula.reduction, call.denominator)
+    wanted = [_library.wants_grad(x) for x in (head.hidden, head.weight, head.bias)]
+    if any(wanted) and isinstance(objective, Objective) and _is_token_local(call):
+        operands = _flat_operands(call.inputs, sequences)
+        carrier, logprobs, entropy, *_ = _op(
+            *head[:-1],
+            *operands,
+            shares.flatten(),
+            scale,
+            list(call.formula),
+            list(call.constants),
+            entropy_coef,
+            wanted,
+            *head.options,
+        )
+    else:
+        scores = _linear_logprobs.score(head, entropy=True)
+        carrier, logprobs, entropy = 0.0, scores.logprobs, scores.entropy
+
+    call = call._replace(inputs=call.inputs._replace(current=layout.to_2d(logprobs)))
+    loss, metrics = _policy_loss.evaluate(call, objective)
+    if entropy_coef:
+        loss = loss - entropy_coef * scale * grand_total(shares * entropy)
+    metrics["entropy"] = grand_total(entropy.detach()) / metrics["live_tokens"].clamp(min=1)
+    return Loss(
+        loss=loss + carrier, metrics=metrics, logprobs=logprobs.detach(), entropy=entropy.detach()
+    )
+
+
+def _is_token_local(call: TokenLoss) -> bool:
+    """Whether a token's derivative is known without its neighbours. On-policy, all sums are 0."""
+    summed = call.formula.sequence_level or call.formula.kind in (Kind.GMPO, Kind.VESPO)
+    return call.inputs.old is None or not summed
+
+
+def _flat_operands(inputs: TokenInputs, sequences: Sequences) -> list[Tensor | None]:
+    operands = (inputs.old, inputs.advantages, inputs.reference, inputs.weights)
+    return [None if x is None else sequences.spread(x).flatten() for x in operands]
+
+
+def _may_have_gradient(
+    advantages: Tensor, weights: Tensor | None, formula: Formula, c: Constants, entropy_coef: float
+) -> Tensor:
+    """False for the rows whose gradient is known to be zero before their logits are."""
+    needed = torch.ones_like(advantages, dtype=torch.bool)
+    if entropy_coef or c.kl_coef:
+        return needed
+    if formula.kind != Kind.DRO:
+        needed &= advantages != 0
+    return needed if weights is None else needed & (weights != 0)
+
+
+def _forward(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    mask: Tensor,
+    old: Tensor | None,
+    advantages: Tensor,
+    reference: Tensor | None,
+    weights: Tensor | None,
+    shares: Tensor,
+    loss_scale: Tensor,
+    formula: Sequence[int],
+    constants: Sequence[float],
+    entropy_coef: float,
+    wanted: Sequence[bool],
+    squash: float,
+    scale: float,
+    dtype: torch.dtype,
+    round_logits: bool,
+    chunk_bytes: int,
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Returns a zero that carries the loss's gradient, the scores, and that gradient unscaled."""
+    _checks.target_values(targets, mask, weight.shape[0])
+    switches, numbers = Formula(*formula)._replace(reduction=Reduction.NONE), Constants(*constants)
+    live = mask.flatten()
+    needed = live & _may_have_gradient(advantages, weights, switches, numbers, entropy_coef)
+    # Rows with a gradient come first, then the other live ones. Counting them is the one sync.
+    order = (live.byte() + needed).argsort(descending=True, stable=True)
+    needed_count, live_count = torch.stack([needed.sum(), live.sum()]).tolist()
+
+    out = _linear_logprobs.zero_scores(hidden, targets, entropy=True)
+    sums = allocate_gradients(hidden, weight, wanted)
+    for total in sums:
+        total.zero_()
+    options = HeadOptions(squash, scale, dtype, round_logits, chunk_bytes, backend)
+    head = Head(hidden, weight, bias, targets.flatten(), options, live_count)
+    for chunk in head.chunks(order[:live_count]):
+        head.project(chunk)
+        scores = head.score(chunk, True, out)
+        rows = chunk[:needed_count]
+        n = rows.shape[0]
+        needed_count -= n
+        if n == 0:
+            continue
+        o, a, r, w = (
+            None if x is None else x[rows][None] for x in (old, advantages, reference, weights)
+        )
+        inputs = TokenInputs(scores.logprobs[None, :n], o, a, r, w, None, None)
+        losses, slopes, summary = _token_loss.allocate(inputs.current, switches.reduction, True)
+        _select.select(backend, hidden).token_loss(
+            inputs, switches, numbers, Denominator(None, -1.0), losses, slopes, summary
+        )
+        share = shares[rows]
+        grad_entropy = -entropy_coef * share if entropy_coef else None
+        head.backpropagate(rows, scores.stats[:n], slopes[0] * share, grad_entropy, sums)
+    return loss_scale.new_zeros(()), out.logprobs, out.entropy, *sums
+
+
+def _fake(hidden: Tensor, weight: Tensor, _: Any, targets: Tensor, *rest: Any) -> tuple[Any, ...]:
+    logprobs, entropy, _ = allocate_scores(hidden, targets, entropy=True)
+    wanted = rest[-1 - len(HeadOptions._fields)]
+    return logprobs.new_empty(()), logprobs, entropy, *allocate_gradients(hidden, weight, wanted)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    hidden, weight, bias, *_, loss_scale, _, _, _, ctx.wanted = inputs[: -len(HeadOptions._fields)]
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(hidden, weight, bias, *output[3:], loss_scale)
+
+
+def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, *_: None) -> tuple[Any, ...]:
+    factor = grad * saved[-1]
+    # The weight's sum is large. Unless another backward may follow, it is scaled where it lies.
+    reuse = not (
+        _library.is_traced(grad) or torch._C._autograd._get_current_graph_task_keep_graph()
+    )
+    return tuple(
+        (total.mul_(factor) if reuse else total * factor).to(source.dtype) if want else None
+        for source, total, want in zip(saved[:3], saved[3:6], ctx.wanted, strict=True)
+    )
+
+
+_op = _library.define("linear_policy_loss", _forward, _fake, _save, _backward)

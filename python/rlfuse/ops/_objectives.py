@@ -1,0 +1,223 @@
+"""The built-in objectives and the KL penalty, and how each is described to the kernels.
+
+`l` is a token's log-prob, `d = l - l_old`, `r = exp(clamp(d, -20, 20))`, `A` the advantage and `sg`
+stop-gradient. At `level="sequence"`, `r` is `exp(min(mean of d, 10))`. A clip of `None` is no bound.
+"""
+
+import abc
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rlfuse.backends._interface import Constants, Estimator, Formula, Kind, Reduction
+from rlfuse.ops import _checks
+
+_ESTIMATORS = {"k1": Estimator.K1, "k2": Estimator.K2, "k3": Estimator.K3, "abs": Estimator.ABS}
+_ESTIMATOR_NAMES = (*_ESTIMATORS, *(f"{name}+" for name in _ESTIMATORS))
+_REDUCTIONS = {
+    "token-mean": Reduction.TOKEN_MEAN,
+    "seq-mean-token-mean": Reduction.SEQ_MEAN_TOKEN_MEAN,
+    "seq-mean-token-sum": Reduction.SEQ_MEAN_TOKEN_SUM,
+    "none": Reduction.NONE,
+}
+
+
+class Code(NamedTuple):
+    """An objective as the kernels see it. `Kind` says what the parameters are."""
+
+    kind: Kind
+    parameters: tuple[float, ...] = ()
+    sequence_level: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Objective(abc.ABC):
+    def __post_init__(self) -> None:
+        self._code()
+
+    @abc.abstractmethod
+    def _code(self) -> Code:
+        """Also checks the options."""
+
+
+def _clips(low: float | None, high: float | None) -> tuple[float, float]:
+    return _checks.bound("clip_low", low, least=0), _checks.bound("clip_high", high, least=0)
+
+
+def _log_bounds(clip_low: float | None, clip_high: float | None) -> tuple[float, float]:
+    low, high = _clips(clip_low, clip_high)
+    return math.log1p(-low) if low < 1 else -math.inf, math.log1p(high)
+
+
+def _is_sequence(level: str) -> bool:
+    return _checks.choice("level", level, ("token", "sequence")) == "sequence"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPO(Objective):
+    """`max(-A min(r, max_ratio), -A clip(r, 1 - clip_low, 1 + clip_high))`, for GRPO and DAPO too.
+
+    Where `A < 0` the loss is at most `-A dual_clip`.
+    """
+
+    clip_low: float | None = 0.2
+    clip_high: float | None = 0.2
+    dual_clip: float | None = None
+    max_ratio: float | None = None
+    level: str = "token"
+
+    def _code(self) -> Code:
+        dual = _checks.bound("dual_clip", self.dual_clip, above=1)
+        most = _checks.bound("max_ratio", self.max_ratio)
+        if most < 1 + _clips(self.clip_low, self.clip_high)[1] - 1e-12:
+            raise ValueError(
+                f"max_ratio must be at least 1 + clip_high, got {most} "
+                f"with clip_high={self.clip_high}"
+            )
+        bounds = (*_log_bounds(self.clip_low, self.clip_high), math.log(dual), math.log(most))
+        return Code(Kind.PPO, bounds, _is_sequence(self.level))
+
+
+@dataclass(frozen=True, kw_only=True)
+class GSPO(Objective):
+    """`PPO` on the sequence's ratio."""
+
+    clip_low: float | None = 3e-4
+    clip_high: float | None = 4e-4
+
+    def _code(self) -> Code:
+        return PPO(clip_low=self.clip_low, clip_high=self.clip_high, level="sequence")._code()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CISPO(Objective):
+    """`-sg(clip(r, 1 - clip_low, 1 + clip_high)) A l`."""
+
+    clip_low: float | None = 0.2
+    clip_high: float | None = 0.2
+    level: str = "token"
+
+    def _code(self) -> Code:
+        bounds = _log_bounds(self.clip_low, self.clip_high)
+        return Code(Kind.CISPO, bounds, _is_sequence(self.level))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SAPO(Objective):
+    """`-A (4 / tau) sigmoid(tau (r - 1))`, with `tau_pos` where `A > 0`."""
+
+    tau_pos: float = 1.0
+    tau_neg: float = 1.05
+    level: str = "token"
+
+    def _code(self) -> Code:
+        positive = _checks.number("tau_pos", self.tau_pos, above=0)
+        negative = _checks.number("tau_neg", self.tau_neg, above=0)
+        return Code(Kind.SAPO, (positive, negative), _is_sequence(self.level))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reinforce(Objective):
+    """`-A l`."""
+
+    def _code(self) -> Code:
+        return Code(Kind.REINFORCE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DRO(Objective):
+    """`-A l + beta d^2 / 2`."""
+
+    beta: float
+
+    def _code(self) -> Code:
+        return Code(Kind.DRO, (_checks.number("beta", self.beta, least=0),))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPPO(Objective):
+    """`-A sg(min(r, max_ratio)) l`, but 0 once the token's probability has moved too far with `A`.
+
+    The distance is the difference of probabilities (`tv`) or the Bernoulli KL(old, new) (`kl`).
+    """
+
+    divergence: str = "tv"
+    clip_low: float | None = 0.2
+    clip_high: float | None = 0.2
+    max_ratio: float | None = 20.0
+
+    def _code(self) -> Code:
+        by_kl = _checks.choice("divergence", self.divergence, ("tv", "kl")) == "kl"
+        most = math.log(_checks.bound("max_ratio", self.max_ratio, above=0))
+        kind = Kind.DPPO_KL if by_kl else Kind.DPPO_TV
+        return Code(kind, (*_clips(self.clip_low, self.clip_high), most))
+
+
+@dataclass(frozen=True, kw_only=True)
+class GMPO(Objective):
+    """`-A s`, where `s` is the geometric mean of the sequence's ratios, each clipped as a log."""
+
+    clip_low: float | None = 0.4
+    clip_high: float | None = 0.4
+
+    def _code(self) -> Code:
+        return Code(Kind.GMPO, _clips(self.clip_low, self.clip_high))
+
+
+@dataclass(frozen=True, kw_only=True)
+class VESPO(Objective):
+    """`-sg(w^k exp(lambda (1 - w))) A l`, where `w` is the product of the sequence's ratios."""
+
+    k_pos: float = 2.0
+    lambda_pos: float = 3.0
+    k_neg: float = 3.0
+    lambda_neg: float = 2.0
+
+    def _code(self) -> Code:
+        parameters = (
+            _checks.number("k_pos", self.k_pos, least=0),
+            _checks.number("lambda_pos", self.lambda_pos, above=0),
+            _checks.number("k_neg", self.k_neg, least=0),
+            _checks.number("lambda_neg", self.lambda_neg, above=0),
+        )
+        return Code(Kind.VESPO, parameters)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KLPenalty:
+    """`coef` times an estimate of KL(policy || reference). With `x = l_ref - l`:
+
+    `k1` is `-x`, `k2` is `x^2 / 2`, `abs` is `|x|` and `k3` is `exp(x) - x - 1`. A `+` suffix keeps
+    the value and makes the gradient `-x`. `max_value` caps the estimate. `ratio_weighted`
+    multiplies it by the token's `r`, with the gradient flowing through `r`.
+    """
+
+    coef: float
+    estimator: str = "k3"
+    ratio_weighted: bool = False
+    max_value: float | None = None
+
+    def __post_init__(self) -> None:
+        _checks.number("coef", self.coef, least=0)
+        _checks.choice("estimator", self.estimator, _ESTIMATOR_NAMES)
+        _checks.bound("max_value", self.max_value, least=0)
+        if _checks.switch("ratio_weighted", self.ratio_weighted) and self.estimator.endswith("+"):
+            raise ValueError(
+                f"ratio_weighted must be False with estimator {self.estimator!r}, "
+                "whose gradient is already corrected"
+            )
+
+
+def encode(code: Code, kl: KLPenalty | None, reduction: str) -> tuple[Formula, Constants]:
+    how = _REDUCTIONS[_checks.choice("reduction", reduction, _REDUCTIONS)].value
+    p0, p1, p2, p3 = (*code.parameters, 0.0, 0.0, 0.0, 0.0)[:4]
+    if kl is None:
+        switches, coef, most = (0, 0, 0), 0.0, math.inf
+    elif isinstance(kl, KLPenalty):
+        estimator = _ESTIMATORS[kl.estimator.rstrip("+")].value
+        switches = (estimator, int(kl.estimator.endswith("+")), int(kl.ratio_weighted))
+        coef, most = float(kl.coef), _checks.bound("max_value", kl.max_value)
+    else:
+        raise TypeError(f"kl must be a KLPenalty or None, got {type(kl).__name__}")
+    formula = Formula(code.kind.value, int(code.sequence_level), *switches, how)
+    return formula, Constants(p0, p1, p2, p3, coef, most)

@@ -1,0 +1,108 @@
+"""Preparing a batch's constants: whitening, KL in the rewards, and importance weights.
+
+Each runs once a batch and has no gradient, so it is plain torch around the fused ops.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from rlfuse.backends._reference.objectives import LOG_RATIO_LIMIT
+from rlfuse.backends._segments import grand_total
+from rlfuse.ops import _checks
+from rlfuse.ops._gae import discounted_returns
+from rlfuse.ops._layout import Layout
+from rlfuse.ops._objectives import KLPenalty
+from rlfuse.ops._policy_loss import token_kl
+from rlfuse.ops._results import ImportanceWeights
+
+
+def masked_whiten(values: Tensor, mask: Tensor | None = None, *, eps: float = 1e-8) -> Tensor:
+    """`(x - mean) / sqrt(var + eps)` over all live tokens, with n - 1. Equal values give 0."""
+    layout = Layout("values", _checks.floats("values", values).detach(), mask, None)
+    eps = _checks.number("eps", eps, least=0)
+    sequences = layout.sequences()
+    x, count = sequences.read(layout.lead), sequences.live.sum()
+    # In fp64 the mean of equal fp32 values is exact. The second pass does the same for fp64.
+    centred = torch.where(sequences.live, x.double() - grand_total(x.double()) / count, 0)
+    centred = torch.where(sequences.live, centred - grand_total(centred) / count, 0)
+    spread = (grand_total(centred**2) / (count - 1).clamp(min=1) + eps).sqrt()
+    return layout.restore(torch.where(centred == 0, 0, centred / spread).to(x.dtype))
+
+
+def kl_penalized_rewards(
+    rewards: Tensor,
+    logprobs: Tensor,
+    ref_logprobs: Tensor,
+    mask: Tensor | None = None,
+    *,
+    kl: KLPenalty,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
+    """Per-token `rewards - kl.coef * KL`. A per-sequence reward goes on the last live token."""
+    layout = Layout("logprobs", _checks.floats("logprobs", logprobs).detach(), mask, cu_seqlens)
+    if not isinstance(kl, KLPenalty):
+        raise TypeError(f"kl must be a KLPenalty, got {type(kl).__name__}")
+    if kl.ratio_weighted:
+        raise ValueError("kl.ratio_weighted must be False in rewards, which have no ratio")
+    sequences = layout.sequences()
+    placed = sequences.read(layout.per_token_or_sequence("rewards", rewards))
+    if rewards.shape != logprobs.shape:
+        ones = torch.ones_like(logprobs, dtype=placed.dtype)
+        tokens_left = discounted_returns(ones, mask, cu_seqlens=cu_seqlens)
+        placed = torch.where(layout.to_2d(tokens_left) == 1, placed, 0)
+    penalty = token_kl(
+        logprobs.detach(), ref_logprobs, mask, estimator=kl.estimator, max_value=kl.max_value
+    )
+    return sequences.checked(layout.restore(placed) - kl.coef * penalty)
+
+
+def importance_weights(
+    logprobs: Tensor,
+    sampler_logprobs: Tensor,
+    mask: Tensor | None = None,
+    *,
+    level: str = "token",
+    mode: str = "truncate",
+    min_ratio: float | None = None,
+    max_ratio: float | None = 2.0,
+    cu_seqlens: Tensor | None = None,
+) -> ImportanceWeights:
+    """Weights that correct for a sampler whose log-probs differ from the learner's.
+
+    The ratio is `exp(logprobs - sampler_logprobs)`, per token or multiplied over the sequence.
+    Outside `[min_ratio, max_ratio]`, `truncate` clamps it and `mask` makes it 0. A NaN from the
+    sampler means it gave no log-prob: that token's ratio is 1, and `missing_tokens` counts it.
+    """
+    layout = Layout("logprobs", _checks.floats("logprobs", logprobs).detach(), mask, cu_seqlens)
+    _checks.choice("level", level, ("token", "sequence"))
+    _checks.choice("mode", mode, ("truncate", "mask"))
+    low = 0.0 if min_ratio is None else _checks.number("min_ratio", min_ratio, least=0)
+    high = _checks.bound("max_ratio", max_ratio, above=0, least=low)
+    sequences = layout.sequences()
+    current = sequences.read(layout.lead)
+    sampled = sequences.read(layout.per_token("sampler_logprobs", sampler_logprobs))
+    missing = sampled.isnan()
+    gap = current - torch.where(missing, current, sampled)
+
+    log_ratio = sequences.total(gap) if level == "sequence" else gap
+    log_ratio = log_ratio.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
+    outside = (log_ratio > math.log(high)) | (log_ratio < (math.log(low) if low else -math.inf))
+    ratio = log_ratio.exp()
+    weights = ratio.clamp(low, high) if mode == "truncate" else torch.where(outside, 0, ratio)
+    if level == "token":
+        weights, outside = torch.where(missing, ratio, weights), outside & ~missing
+    weights = sequences.checked(sequences.read(weights))
+
+    lengths, absent = sequences.sum(sequences.live), missing.sum().to(gap.dtype)
+    tokens = lengths.sum()
+    metrics = {
+        "live_tokens": tokens,
+        "live_sequences": lengths.sign().sum(),
+        "missing_tokens": absent,
+        "mean_weight": grand_total(weights) / tokens.clamp(min=1),
+        "clip_fraction": sequences.read(outside).sum() / tokens.clamp(min=1),
+        "logprob_gap": grand_total(gap.abs()) / (tokens - absent).clamp(min=1),
+    }
+    return ImportanceWeights(weights=layout.restore(weights), metrics=metrics)

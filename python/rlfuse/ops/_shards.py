@@ -1,0 +1,76 @@
+"""A vocabulary split over the ranks of a process group, in rank order and in any sizes."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rlfuse.backends._interface import Softmax
+from rlfuse.ops import _checks
+
+
+def group_name(process_group: object) -> str:
+    """A registered op can take only the group's name. "" means no sharding."""
+    if process_group is None:
+        return ""
+    if not isinstance(process_group, dist.ProcessGroup):
+        raise TypeError(
+            f"process_group must be a ProcessGroup or None, got {type(process_group).__name__}"
+        )
+    return process_group.group_name
+
+
+def _group(name: str) -> "dist.ProcessGroup":
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def _gather(x: Tensor, name: str) -> Tensor:
+    parts = [torch.empty_like(x) for _ in range(_group(name).size())]
+    dist.all_gather(parts, x, group=_group(name))
+    return torch.stack(parts)
+
+
+def local_targets(targets: Tensor, mask: Tensor, width: int, name: str) -> Tensor:
+    """Flat targets counted from this rank's first token, after checking their values."""
+    if not name:
+        _checks.target_values(targets, mask, width)
+        return targets.flatten().clone()
+    widths = _gather(targets.new_full((1,), width), name)
+    if widths.is_cpu:
+        _checks.target_values(targets, mask, int(widths.sum()))
+    return targets.flatten() - widths[: _group(name).rank()].sum()
+
+
+def combine(
+    targets: Tensor,
+    mask: Tensor,
+    width: int,
+    softmax: Softmax,
+    name: str,
+    logprobs: Tensor,
+    entropy: Tensor | None,
+    stats: Tensor,
+) -> None:
+    """Turns one shard's flat results into the whole vocabulary's, in place and alike on all ranks.
+
+    With `w` a shard's share of the probability, l = l_owner + log w_owner and
+    H = sum of w (H_shard - log w).
+    """
+    owns = (targets >= 0) & (targets < width)
+    mine = torch.cat([stats, logprobs[:, None], owns[:, None]], 1)
+    top, log_sum, shard_entropy, shard_logprobs, owner = _gather(mine, name).unbind(2)
+    stats[:, 0] = top.amax(0)
+    mass = (top - stats[:, 0]) * softmax.scale + log_sum
+    stats[:, 1] = mass.logsumexp(0)
+    log_share = mass - stats[:, 1]
+    # A shard of banned tokens has no distribution of its own.
+    picked = torch.where(log_share == -torch.inf, log_share, shard_logprobs + log_share)
+    picked = torch.where(owner != 0, picked, 0).sum(0)
+    logprobs.copy_(torch.where(mask, torch.where(owner.any(0), picked, torch.nan), 0))
+    if entropy is not None:
+        share = log_share.exp()
+        stats[:, 2] = torch.where(share == 0, 0, share * (shard_entropy - log_share)).sum(0)
+        entropy.copy_(torch.where(mask, stats[:, 2], 0))
+
+
+def add_across(x: Tensor, name: str) -> None:
+    dist.all_reduce(x, group=_group(name))

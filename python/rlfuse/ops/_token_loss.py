@@ -1,0 +1,113 @@
+"""The one op behind `policy_loss`, `token_kl` and `value_loss`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlfuse.backends import _memory, _select
+from rlfuse.backends._interface import (
+    TOKEN_SUMMARY,
+    Constants,
+    Denominator,
+    Formula,
+    Reduction,
+    TokenInputs,
+)
+from rlfuse.ops import _checks, _library, _objectives
+from rlfuse.ops._objectives import Code, KLPenalty
+
+
+class TokenLoss(NamedTuple):
+    """A checked call."""
+
+    inputs: TokenInputs
+    formula: Formula
+    constants: Constants
+    denominator: Denominator
+
+
+def describe(
+    inputs: TokenInputs, code: Code, kl: KLPenalty | None, reduction: str, denominator: object
+) -> TokenLoss:
+    formula, constants = _objectives.encode(code, kl, reduction)
+    if denominator is not None and reduction == "none":
+        raise ValueError("denominator must be None with reduction='none', which does not divide")
+    divisor = _checks.denominator("denominator", denominator, inputs.current)
+    return TokenLoss(inputs, formula, constants, divisor)
+
+
+def evaluate(call: TokenLoss) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss, 0-d or in the inputs' 2-D layout, and every metric that the kernel keeps."""
+    loss, _, summary = _op(
+        *call.inputs,
+        list(call.formula),
+        list(call.constants),
+        *call.denominator,
+        _library.wants_grad(call.inputs.current),
+        _select.requested(),
+    )
+    return loss, dict(zip(TOKEN_SUMMARY[1:], summary.unbind()[1:], strict=True))
+
+
+def allocate(current: Tensor, reduction: int, with_slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
+    dtype = _checks.working_dtype(current)
+    loss = _memory.empty(current, current.shape if reduction == Reduction.NONE else (), dtype)
+    slopes = _memory.empty(current, current.shape if with_slopes else (0,), dtype)
+    return loss, slopes, current.new_empty(len(TOKEN_SUMMARY), dtype=dtype)
+
+
+def _forward(
+    current: Tensor,
+    old: Tensor | None,
+    advantages: Tensor | None,
+    reference: Tensor | None,
+    weights: Tensor | None,
+    mask: Tensor | None,
+    cu_seqlens: Tensor | None,
+    formula: Sequence[int],
+    constants: Sequence[float],
+    denominator: Tensor | None,
+    fixed_denominator: float,
+    with_slopes: bool,
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    _checks.cu_seqlens_values(cu_seqlens, current.shape[1])
+    _checks.denominator_value("denominator", denominator)
+    switches = Formula(*formula)
+    loss, slopes, summary = allocate(current, switches.reduction, with_slopes)
+    _select.select(backend, current).token_loss(
+        TokenInputs(current, old, advantages, reference, weights, mask, cu_seqlens),
+        switches,
+        Constants(*constants),
+        Denominator(denominator, fixed_denominator),
+        loss,
+        slopes if with_slopes else None,
+        summary,
+    )
+    return loss, slopes, summary
+
+
+def _fake(current: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *_, formula, _, _, _, with_slopes, _ = rest
+    return allocate(current, Formula(*formula).reduction, with_slopes)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    tensors = TokenInputs(*inputs[:7])
+    loss, slopes, summary = output
+    ctx.mark_non_differentiable(slopes, summary)
+    # The metrics are views of `summary`. A caller who changes one in place must not upset this.
+    scale = summary[0].clone()
+    ctx.save_for_backward(tensors.current, tensors.mask if loss.dim() else None, slopes, scale)
+
+
+def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, *_: None) -> tuple[Tensor]:
+    current, mask, slopes, scale = saved
+    if mask is not None:
+        grad = torch.where(mask != 0, grad, 0)
+    return ((slopes * (grad * scale)).to(current.dtype),)
+
+
+_op = _library.define("token_loss", _forward, _fake, _save, _backward)
