@@ -1,0 +1,141 @@
+"""`score` and `policy_loss`: check the batch, lay it out, and run a linear op as the head."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from rlfuse.models._head import Head, forward_with_head
+from rlfuse.models._layout import group_numbers, padded_layout, shared_layout, trim_rows
+from rlfuse.models._sharing import can_share, shared_attention
+from rlfuse.models._wrappers import causal_lm
+from rlfuse.ops import Loss, TokenScores, linear_logprobs, linear_policy_loss
+
+Groups = Tensor | Sequence[Hashable] | int
+Result = TypeVar("Result", Loss, TokenScores)
+
+
+def score(
+    model: nn.Module,
+    input_ids: Tensor,
+    *,
+    attention_mask: Tensor | None = None,
+    loss_mask: Tensor | None = None,
+    temperature: float = 1.0,
+    entropy: bool = False,
+    groups: Groups | None = None,
+) -> TokenScores:
+    """Return the log-prob that `model` gives each token of `input_ids`, `[B, T]`.
+
+    Position t holds the score of token t. Padding (on either side), each row's first token and
+    positions outside `loss_mask` hold 0. With `groups` (an id per row, or the number of consecutive
+    rows in a group) the tokens with which all of a group's rows begin are computed once.
+    """
+
+    def op(hidden: Tensor, head: Head, live: Tensor) -> TokenScores:
+        return linear_logprobs(
+            hidden,
+            head.weight,
+            input_ids,
+            live,
+            bias=head.bias,
+            logit_scale=head.logit_scale,
+            softcap=head.softcap,
+            temperature=temperature,
+            entropy=entropy,
+        )
+
+    return _run(model, input_ids, attention_mask, loss_mask, groups, op)
+
+
+def policy_loss(
+    model: nn.Module,
+    input_ids: Tensor,
+    old_logprobs: Tensor | None,
+    advantages: Tensor,
+    *,
+    attention_mask: Tensor | None = None,
+    loss_mask: Tensor | None,
+    groups: Groups | None = None,
+    **options: Any,
+) -> Loss:
+    """Return `rlfuse.linear_policy_loss` of `model` on the tokens of `input_ids` in `loss_mask`.
+
+    Per-token tensors are `[B, T]`, aligned with `input_ids` as `score` returns them. `options` are
+    those of `linear_policy_loss`, less `bias`, `logit_scale` and `softcap`, which the model gives.
+    """
+    for name in ("bias", "logit_scale", "softcap"):
+        if name in options:
+            raise TypeError(f"{name} is taken from the model and can't be passed")
+    if options.get("cu_seqlens") is not None:
+        raise TypeError("cu_seqlens can't be passed: give padded rows and an attention_mask")
+
+    def op(hidden: Tensor, head: Head, live: Tensor) -> Loss:
+        return linear_policy_loss(
+            hidden,
+            head.weight,
+            input_ids,
+            old_logprobs,
+            advantages,
+            live,
+            bias=head.bias,
+            logit_scale=head.logit_scale,
+            softcap=head.softcap,
+            **options,
+        )
+
+    return _run(model, input_ids, attention_mask, loss_mask, groups, op)
+
+
+def _run(
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor | None,
+    loss_mask: Tensor | None,
+    groups: Groups | None,
+    op: Callable[[Tensor, Head, Tensor], Result],
+) -> Result:
+    lm = causal_lm(model)
+    _check_ids(input_ids)
+    rows = trim_rows(
+        input_ids,
+        _as_bool("attention_mask", attention_mask, input_ids),
+        _as_bool("loss_mask", loss_mask, input_ids),
+    )
+    layout = None
+    if groups is not None:
+        numbers = group_numbers(groups, len(input_ids))
+        if can_share(model, lm, longest_row=rows.tokens.shape[1]):
+            layout = shared_layout(rows, numbers)
+    layout = layout or padded_layout(rows)
+
+    def head_op(hidden: Tensor, head: Head) -> Result:
+        return op(layout.hidden_before_each_token(hidden), head, rows.live)
+
+    with shared_attention(lm, layout) as extra_inputs:
+        inputs = {"input_ids": layout.input_ids, "use_cache": False, **extra_inputs}
+        return forward_with_head(model, lm, inputs, head_op)
+
+
+def _check_ids(input_ids: Tensor) -> None:
+    if not isinstance(input_ids, Tensor) or input_ids.dtype not in (torch.int32, torch.int64):
+        given = getattr(input_ids, "dtype", type(input_ids).__name__)
+        raise TypeError(f"input_ids must be an int32 or int64 tensor, got {given}")
+    if input_ids.ndim != 2 or input_ids.numel() == 0:
+        raise ValueError(f"input_ids must be [B, T] and not empty, got {list(input_ids.shape)}")
+
+
+def _as_bool(name: str, mask: Tensor | None, input_ids: Tensor) -> Tensor:
+    if mask is None:
+        return torch.ones_like(input_ids, dtype=torch.bool)
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(mask).__name__}")
+    if mask.shape != input_ids.shape:
+        raise ValueError(
+            f"{name} must have the shape of input_ids, {list(input_ids.shape)}, "
+            f"got {list(mask.shape)}"
+        )
+    if mask.device != input_ids.device:
+        raise ValueError(f"{name} must be on {input_ids.device} with input_ids, got {mask.device}")
+    return mask != 0

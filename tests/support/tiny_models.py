@@ -1,0 +1,112 @@
+"""Tiny random transformers models, and the plain computation that ours must equal."""
+
+import string
+
+import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCAB = 101
+
+_COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+# Caps and scales are strong enough that leaving one out shows.
+_FAMILY = {
+    "cohere": {"logit_scale": 0.3},
+    "cohere2": {"logit_scale": 0.3},
+    "gemma": {"head_dim": 8},
+    "gemma2": {"head_dim": 8, "final_logit_softcapping": 1.5, "attn_logit_softcapping": 0.5},
+    "gemma3_text": {"head_dim": 8},
+    "granite": {"logits_scaling": 4.0},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3": {"head_dim": 8},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+}
+
+
+def tiny_model(family="llama", **overrides):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **{**_COMMON, **_FAMILY.get(family, {}), **overrides})
+    model = AutoModelForCausalLM.from_config(config).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():  # fresh weights give flat attention and zero biases
+            parameter.add_(torch.randn_like(parameter), alpha=0.15)
+    return model
+
+
+def tiny_tokenizer(chat=True):
+    """One token per printable character, after <pad> 0, <s> 1, </s> 2 and <end> 3."""
+    symbols = ["<pad>", "<s>", "</s>", "<end>", *string.printable[: VOCAB - 4]]
+    core = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, merges=[]))
+    core.decoder = decoders.Fuse()
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
+    )
+    if chat:
+        tokenizer.chat_template = (
+            "<s>{% for m in messages %}{{ m.content }}|{% endfor %}"
+            "{% if add_generation_prompt %}>{% endif %}"
+        )
+    return tokenizer
+
+
+def save_checkpoint(folder, model=None, chat=True):
+    (model or tiny_model()).save_pretrained(folder)
+    tiny_tokenizer(chat).save_pretrained(folder)
+    return str(folder)
+
+
+def grouped_batch(prompts=(9, 5), answers=(4, 1, 3), seed=0):
+    """Left-padded prompts and right-padded answers, with the groups' rows interleaved."""
+    generator = torch.Generator().manual_seed(seed)
+    start, count = max(prompts), len(prompts) * len(answers)
+    ids = torch.randint(4, VOCAB, (count, start + max(answers)), generator=generator)
+    groups = torch.arange(count) % len(prompts)
+    ids[:, :start] = ids[groups, :start]
+    column = torch.arange(ids.shape[1])
+    end = start + torch.tensor(answers).repeat_interleave(len(prompts))[:, None]
+    real = (column >= start - torch.tensor(prompts)[groups, None]) & (column < end)
+    masks = {"attention_mask": real.long(), "loss_mask": real & (column >= start)}
+    return ids * real, masks, groups, torch.randn(count, 1, generator=generator)
+
+
+def own_scores(model, ids, attention_mask, loss_mask, temperature=1.0):
+    """Log-probs and entropy from the model's own logits, one unpadded row at a time."""
+    logprobs, entropy = torch.zeros(ids.shape), torch.zeros(ids.shape)
+    for row, real in enumerate(attention_mask):
+        columns = real.nonzero()[:, 0]
+        tokens = ids[row, columns]
+        logits = model(input_ids=tokens[None]).logits[0, :-1].float()
+        distribution = torch.log_softmax(logits / temperature, -1)
+        logprobs[row, columns[1:]] = distribution.gather(1, tokens[1:, None])[:, 0]
+        entropy[row, columns[1:]] = -(distribution.exp() * distribution).sum(1)
+    return logprobs * loss_mask, entropy * loss_mask
+
+
+def own_gradients(model, ids, masks, advantages):
+    """The gradient of the on-policy token-mean loss."""
+    logprobs, _ = own_scores(model, ids, **masks)
+    return gradients(model, -(advantages * logprobs).sum() / masks["loss_mask"].sum())
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_same_gradients(actual, expected):
+    assert actual.keys() == expected.keys()
+    largest = max(gradient.abs().max() for gradient in expected.values())
+    assert largest > 1e-3
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5 * largest)
