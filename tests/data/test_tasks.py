@@ -1,0 +1,150 @@
+import json
+import re
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from rlfuse.data import Task, read_tasks
+
+SHARED = Path(__file__).parents[3] / "shared" / "data"
+CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2 + 2?"}]
+CLEAN = '{"prompt": "Caf\u00e9\u2028?", "answer": "007"}\n{"prompt": "b", "answer": 3}\n'
+
+
+def jsonl(folder, *rows):
+    path = folder / "tasks.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def parquet(folder, *rows):
+    path = folder / "tasks.parquet"
+    pq.write_table(pa.Table.from_pylist(list(rows)), path)
+    return path
+
+
+def read(source, **keys):
+    return [(task.prompt[-1]["content"], task.answer) for task in read_tasks(source, **keys)]
+
+
+@pytest.mark.parametrize("write", [jsonl, parquet])
+@pytest.mark.parametrize(
+    ("row", "prompt", "answer", "source", "extra"),
+    [
+        ({"prompt": "2 + 2?", "answer": 4.0, "id": 7}, CHAT[1:], "4", "tasks", {"id": 7}),
+        ({"messages": CHAT, "ground_truth": "four"}, CHAT, "four", "tasks", {}),
+        ({"Question": "2 + 2?", "Answer": 0}, CHAT[1:], "0", "tasks", {}),
+        ({"prompt": "2 + 2?"}, CHAT[1:], "", "tasks", {}),
+        (
+            {"question": "2 + 2?", "answer": "So.\n#### -1,200"},
+            CHAT[1:],
+            "-1200",
+            "openai/gsm8k",
+            {},
+        ),
+        ({"prompt": "2 + 2?", "answer": "#### Title"}, CHAT[1:], "#### Title", "tasks", {}),
+    ],
+)
+def test_layouts(tmp_path, write, row, prompt, answer, source, extra):
+    (task,) = read_tasks(write(tmp_path, row))
+    assert list(task.prompt) == prompt
+    assert (task.answer, task.source, task.extra) == (answer, source, extra)
+
+
+def test_verls_layout(tmp_path):
+    row = {
+        "data_source": "maths",
+        "prompt": CHAT,
+        "reward_model": {"ground_truth": "4"},
+        "extra_info": {"index": 3},
+    }
+    (task,) = read_tasks(parquet(tmp_path, row))
+    assert (task.answer, task.source, task.extra["index"]) == ("4", "maths", 3)
+
+
+def test_columns_by_name():
+    rows = [{"prompt": "no", "text": "yes", "answer": "no", "gold": {"value": 1.5}}]
+    assert read(rows, prompt_key="text", answer_key="gold.value") == [("yes", "1.5")]
+    with pytest.raises(ValueError, match="row 1: no answer under 'label'"):
+        read(rows, answer_key="label")
+
+
+def test_tasks_pass_through():
+    task = Task(prompt=tuple(CHAT), answer="4")
+    assert list(read_tasks([task])) == [task]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("\n", "\n \n").encode(),
+        CLEAN.rstrip().encode(),
+    ],
+    ids=["clean", "byte-order mark", "utf-16", "crlf", "blank lines", "no last newline"],
+)
+def test_files_as_people_save_them(tmp_path, content):
+    path = tmp_path / "tasks.jsonl"
+    path.write_bytes(content)
+    assert read(path) == [("Caf\u00e9\u2028?", "007"), ("b", "3")]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"prompt": "a", "answer": ', "not JSON"),
+        (b'{"prompt": "caf\xe9", "answer": 1}', "not UTF-8"),
+        (b'["a", 1]', "expected an object"),
+        (b'{"text": "a", "answer": 1}', r"no prompt.*\['text', 'answer'\].*data.prompt_key"),
+        (b'{"prompt": " ", "answer": 1}', "the prompt is empty"),
+        (b'{"prompt": 5, "answer": 1}', "text or a list of messages"),
+        (b'{"prompt": [{"from": "human"}], "answer": 1}', "message 1 must have"),
+        (b'{"prompt": [{"role": "assistant", "content": "4"}]}', "ends with an assistant"),
+        (b'{"prompt": "a", "answer": [1]}', "the answer must be text or a number"),
+        (b'{"prompt": "a", "answer": NaN}', "no answer, though .*line 1 has one"),
+    ],
+)
+def test_a_bad_row_is_named(tmp_path, line, message):
+    path = tmp_path / "tasks.jsonl"
+    path.write_bytes(b'{"prompt": "a", "answer": 1}\n\n' + line)
+    with pytest.raises(ValueError, match=f"{re.escape(str(path))}, line 3: .*{message}"):
+        read(path)
+
+
+def test_a_bad_parquet_row_is_named(tmp_path):
+    with pytest.raises(ValueError, match=r"tasks\.parquet, row 2: no prompt"):
+        read(parquet(tmp_path, {"prompt": "a"}, {"prompt": None}))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("absent.jsonl", None, "doesn't exist"),
+        ("empty.jsonl", "\n", "has no tasks"),
+        ("broken.parquet", "text", "not a readable Parquet file"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, name, content, message):
+    if content is not None:
+        (tmp_path / name).write_text(content)
+    with pytest.raises(ValueError, match=f"{name}.* {message}"):
+        read(tmp_path / name)
+
+
+def test_arithmetic_is_right_and_has_no_repeats():
+    tasks = read("arithmetic")
+    assert len(set(tasks)) == len(tasks) == 64
+    for question, answer in tasks:
+        assert sum(map(int, re.findall(r"\d+", question))) == int(answer)
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="needs GSM8K in ../shared/data")
+def test_all_of_gsm8k_has_whole_number_answers():
+    tasks = read(SHARED / "gsm8k" / "train.jsonl")
+    assert len(tasks) == 7473
+    assert all(re.fullmatch(r"-?\d+", answer) for _, answer in tasks)
