@@ -1,0 +1,3 @@
+"""Rollout workers: tasks in, groups of scored trajectories out. Nothing here is public yet."""
+
+__all__: list[str] = []

@@ -1,0 +1,149 @@
+import pytest
+import torch
+
+from rlfuse.data import read_tasks
+from rlfuse.models import score
+from rlfuse.rollout._checkpoint import load_model
+from rlfuse.rollout._prompts import encode_prompt
+from rlfuse.rollout._records import Request, Sampling
+from rlfuse.rollout._reward import Reward
+from rlfuse.rollout._sampler import Prompt, TransformersSampler
+from rlfuse.rollout._single_turn import SingleTurnWorker
+from support.tiny_models import VOCAB, save_checkpoint, tiny_model, tiny_tokenizer
+
+PROMPTS = [Prompt([5, 6, 7, 8, 9, 10, 11], 6, seed=1), Prompt([12, 13], 6, seed=2)]
+
+
+def sample(model, prompts=PROMPTS, batch_size=64, **sampling):
+    sampler = TransformersSampler(model, tiny_tokenizer(), batch_size)
+    return sampler.sample(prompts, Sampling(**{"max_new_tokens": 20, **sampling}))
+
+
+def tokens_of(groups):
+    return [completion.tokens for group in groups for completion in group]
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("llama", {}),
+        ("gemma2", {"sliding_window": 4}),
+        ("gpt2", {}),
+        ("bloom", {}),
+        ("mamba", {}),
+        ("trocr", {"decoder_ffn_dim": 48}),
+    ],
+)
+def test_logprobs_equal_the_learners(family, overrides):
+    model = tiny_model(family, **overrides)
+    model.generation_config.eos_token_id = list(range(20, 30))  # rows leave the batch one by one
+    groups = sample(model, temperature=1.3, top_p=0.95)
+
+    assert len(set(map(len, tokens_of(groups)))) > 2
+    for prompt, group in zip(PROMPTS, groups, strict=True):
+        for completion in group:
+            ids = torch.tensor([[*prompt.tokens, *completion.tokens]])
+            expected = score(model, ids, temperature=1.3).logprobs[0, len(prompt.tokens) :]
+            torch.testing.assert_close(torch.tensor(completion.logprobs), expected)
+
+
+def test_the_checkpoints_sampling_defaults_are_ignored_but_both_end_ids_count(tmp_path):
+    plain = tiny_model("gpt2")
+    plain.generation_config.eos_token_id = [2, 3]
+    opinionated = tiny_model("gpt2")  # which has dropout
+    opinionated.generation_config.update(
+        do_sample=True, top_k=2, temperature=0.1, repetition_penalty=3.0, eos_token_id=[2, 3]
+    )
+    loaded = load_model(save_checkpoint(tmp_path, opinionated), "cpu")
+    prompts = [Prompt([5, 6], 64, seed=0)]
+    (group,) = sample(loaded, prompts, max_new_tokens=40)
+
+    assert tokens_of([group]) == tokens_of(sample(plain, prompts, max_new_tokens=40))
+    assert {one.tokens[-1] for one in group if not one.truncated} == {2, 3}
+    assert not any({2, 3} & set(one.tokens[:-1]) for one in group)
+    assert {len(one.tokens) for one in group if one.truncated} == {40}
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.5, 1.0), (0.5, 0.6)])
+def test_tokens_follow_the_models_distribution(temperature, top_p):
+    model, count = tiny_model(), 20_000
+    probs = torch.softmax(model(torch.tensor([[5, 6]])).logits[0, -1].detach() / temperature, -1)
+    likelier = torch.stack([probs[probs > p].sum() for p in probs])
+    probs = probs * (likelier < top_p)
+    expected = count * probs / probs.sum()
+
+    options = {"max_new_tokens": 1, "temperature": temperature, "top_p": top_p}
+    drawn = torch.tensor(tokens_of(sample(model, [Prompt([5, 6], count, seed=0)], **options)))
+    seen = torch.bincount(drawn[:, 0], minlength=VOCAB)
+    assert not seen[expected == 0].any()
+    assert ((seen - expected).abs() <= 5 * expected.sqrt() + 2).all()
+
+
+def test_temperature_zero_is_greedy():
+    model = tiny_model()
+    expected = model.generate(torch.tensor([[12, 13]]), do_sample=False, max_new_tokens=20)
+    assert tokens_of(sample(model, temperature=0))[-1] == expected[0, 2:].tolist()
+
+
+def test_each_prompt_is_computed_once():
+    model, shapes = tiny_model(), []
+    model.model.embed_tokens.register_forward_hook(
+        lambda _, args, out: shapes.append(out.shape[:2])
+    )
+    sample(model, max_new_tokens=2)
+    assert shapes == [(2, 7), (12, 1)]
+
+
+def test_answers_depend_on_the_seed_and_not_on_batching():
+    model = tiny_model()
+    together = tokens_of(sample(model))
+    assert together == tokens_of(sample(model, batch_size=1))
+    assert len(set(map(tuple, together))) == 12
+    assert together[6:] != tokens_of(sample(model, [Prompt([12, 13], 6, seed=3)]))
+
+
+def test_a_stop_text_of_several_tokens_ends_the_answer_and_is_kept():
+    model = tiny_model()
+    free = max(tokens_of(sample(model)), key=lambda tokens: (min(tokens[:6]) > 3, len(tokens)))
+    stop = tiny_tokenizer().decode(free[3:6])
+    stopped = [one for group in sample(model, stop=(stop,)) for one in group]
+    assert [one.truncated for one in stopped if one.tokens == free[:6]] == [False]
+
+
+def test_logits_that_are_not_finite_are_an_error():
+    model = tiny_model()
+    model.lm_head.weight.data[7] = torch.nan
+    with pytest.raises(ValueError, match="aren't finite"):
+        sample(model)
+
+
+def test_a_model_without_a_cache_is_an_error():
+    with pytest.raises(ValueError, match="BertLMHeadModel keeps no transformers cache"):
+        sample(tiny_model("bert"))
+
+
+def test_a_model_without_a_chat_template_takes_plain_prompts_only():
+    tokenizer = tiny_tokenizer(chat=False)
+    two = [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
+    plain, chat = read_tasks([{"prompt": "1+1="}, {"prompt": two}])
+    assert tokenizer.decode(encode_prompt(tokenizer, plain)) == "1+1="
+    with pytest.raises(ValueError, match=r"row 2: .*no chat template"):
+        encode_prompt(tokenizer, chat)
+
+
+def test_a_trajectory_trains_on_the_answer_and_its_end_token(tmp_path):
+    model = tiny_model(pad_token_id=2)
+    reward = Reward(lambda solution_str, **_: len(solution_str))
+    worker = SingleTurnWorker(save_checkpoint(tmp_path, model), reward, batch_size=64, device="cpu")
+    (task,) = read_tasks([{"prompt": "hi"}])
+    request = Request(task=task, count=32, sampling=Sampling(max_new_tokens=40), seed=0)
+    (group,) = worker.rollout([request])
+
+    ended = [one for one in group.trajectories if not one.truncated]
+    assert ended
+    for one in ended:
+        assert tiny_tokenizer().decode(one.tokens[:5]) == "<s>hi|>"
+        assert one.tokens[-1] == 2
+        assert one.sampled == (False,) * 5 + (True,) * (len(one.tokens) - 5)
+        assert "</s>" not in one.text
+        assert one.reward == len(one.text)
