@@ -1,0 +1,11 @@
+"""The Ray trainer. `fit` is `rlfuse train`."""
+
+from importlib.util import find_spec
+
+_NEEDED = ("omegaconf", "ray", "rich", "transformers")
+if _missing := [name for name in _NEEDED if find_spec(name) is None]:
+    raise ImportError(f"training needs {', '.join(_missing)}: install rlfuse[train]")
+
+from rlfuse.train._fit import Result, fit  # noqa: E402
+
+__all__ = ["Result", "fit"]

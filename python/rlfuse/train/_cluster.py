@@ -1,0 +1,47 @@
+"""Start a private Ray on this machine, or join the one that is named."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import ray
+import torch
+
+
+@contextmanager
+def ray_cluster() -> Iterator[None]:
+    """Be connected to Ray. A connection that the caller made is used, and left open."""
+    if ray.is_initialized():
+        yield
+        return
+    try:
+        if address := os.environ.get("RAY_ADDRESS"):
+            ray.init(address=address, logging_level=logging.WARNING)
+        else:
+            _start_private()
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _start_private() -> None:
+    """Start a Ray that listens on loopback only and contacts nothing. `ray.init` has no such flag.
+
+    Ray's single-machine mode is an environment variable for its child processes, but this process
+    read it at import. And even with the dashboard and usage reports off, Ray starts an API server
+    whose only remaining work is to ask the cloud providers' metadata addresses where it runs.
+    """
+    environment = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    with (
+        patch.dict(os.environ, environment),
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        patch("ray._private.services.start_api_server", return_value=(None, None)),
+    ):
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            num_gpus=torch.cuda.device_count(),  # Ray would count GPUs that this torch can't use
+            logging_level=logging.WARNING,
+        )

@@ -1,0 +1,39 @@
+"""The commands that the docs give, on the real model."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+
+GSM8K = Path(__file__).parents[3] / "shared" / "data" / "gsm8k" / "train.jsonl"
+
+pytestmark = pytest.mark.slow
+
+
+def train(folder, *words):
+    environment = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
+    command = [sys.executable, "-m", "rlfuse", "train", *words]
+    out = subprocess.check_output(command, cwd=folder, env=environment, text=True, timeout=3600)
+    (metrics,) = folder.glob("runs/*/metrics.jsonl")
+    return out, [json.loads(line) for line in metrics.read_text().splitlines()]
+
+
+def test_the_demo_learns_arithmetic(tmp_path):
+    out, metrics = train(tmp_path)
+    assert metrics[0]["reward/mean"] < 0.5
+    assert fmean(step["reward/mean"] for step in metrics[-5:]) >= 0.8
+    assert metrics[-1]["val/reward"] >= 0.8
+    for label in ("Before training: accuracy", "After training:  accuracy", "before:", "after:"):
+        assert label in out
+
+
+@pytest.mark.skipif(not GSM8K.is_file(), reason="needs GSM8K in ../shared/data")
+def test_gsm8k_gets_its_own_reward_and_room_to_answer(tmp_path):
+    out, (step,) = train(tmp_path, f"data.train={GSM8K}", "train.steps=1", "data.val_size=2")
+    assert "reward gsm8k" in out
+    assert step["answer/tokens"] > 50
+    assert step["answer/truncated"] < 0.5

@@ -1,0 +1,201 @@
+"""Whole runs on real Ray, with a tiny model."""
+
+import ipaddress
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import ray
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import rlfuse
+from rlfuse.train import fit
+from rlfuse.train._actors import gpu_share
+from rlfuse.train._cluster import ray_cluster
+from support.tiny_models import save_checkpoint
+
+ROWS = [{"prompt": "abcdefghij"[:n]} for n in range(1, 11)]
+REWARD_FILE = """
+def digits(data_source, solution_str, ground_truth, extra_info):
+    return sum(map(str.isdigit, solution_str)) / 6
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_outside_cluster():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("RAY_ADDRESS", raising=False)
+        yield
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    return {
+        "model.path": save_checkpoint(tmp_path_factory.mktemp("model")),
+        "rollout.max_new_tokens": 6,
+        "train.lr": 0.01,
+    }
+
+
+def metrics_of(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def run(settings, tmp_path_factory):
+    """A run that starts its own Ray, with what its processes did meanwhile."""
+    folder = tmp_path_factory.mktemp("run")
+    driver = os.getpid()
+
+    def digits(data_source, solution_str, ground_truth, extra_info):
+        if not (folder / "seen.json").exists():
+            family = [psutil.Process(driver), *psutil.Process(driver).children(recursive=True)]
+            family = [p for p in family if p.status() != psutil.STATUS_ZOMBIE]
+            sockets = [c for p in family for c in p.net_connections()]
+            seen = {
+                "processes": {p.pid: " ".join(p.cmdline()) for p in family[1:]},
+                "listening": [c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN],
+                "threads": torch.get_num_threads(),
+                "cores": ray.cluster_resources()["CPU"],
+            }
+            (folder / "seen.json").write_text(json.dumps(seen))
+        return sum(map(str.isdigit, solution_str)) / 6
+
+    result = fit({**settings, "run.dir": folder / "out"}, train_data=ROWS, reward=digits)
+    seen = json.loads((folder / "seen.json").read_text())
+    return SimpleNamespace(result=result, metrics=metrics_of(result.run_dir), **seen)
+
+
+def test_it_learns(run):
+    assert run.metrics[0]["reward/mean"] < 0.3
+    assert run.metrics[-1]["reward/mean"] > 0.8
+    assert run.result.val_reward_before < 0.5 < run.result.val_reward_after
+
+
+def test_the_sampler_has_the_learners_weights_at_every_step(run):
+    gaps = [step["logprob_gap"] for step in run.metrics if step["grad_norm"] > 0]
+    assert len(gaps) > 10
+    assert max(gaps) < 1e-4
+
+
+def test_the_run_folder(run):
+    assert [step["step"] for step in run.metrics] == list(range(1, 26))
+    for step in run.metrics:
+        assert {"reward/mean", "loss", "grad_norm", "time/step"} <= step.keys()
+        assert step["backend"] == rlfuse.active_backend(
+            "cuda" if torch.cuda.is_available() else "cpu"
+        )
+    assert run.metrics[-1]["val/reward"] == run.result.val_reward_after
+    assert json.loads((run.result.run_dir / "run.json").read_text()) == {
+        "format_version": 1,
+        "val_reward_before": run.result.val_reward_before,
+    }
+
+
+def test_the_saved_model_is_the_trained_one(run):
+    model = AutoModelForCausalLM.from_pretrained(run.result.model_dir)
+    tokenizer = AutoTokenizer.from_pretrained(run.result.model_dir)
+    chat = [{"role": "user", "content": "abc"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    answer = tokenizer.decode(model.generate(**prompt, max_new_tokens=6)[0, -6:])
+    assert answer.isdigit()
+
+
+def test_its_own_ray_is_private_and_leaves_nothing_behind(run):
+    assert len(run.listening) > 2
+    assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in run.listening)
+    assert not any("dashboard.py" in command for command in run.processes.values())
+
+    ours = [int(pid) for pid, command in run.processes.items() if "ray" in command]
+    left = [psutil.Process(pid) for pid in ours if psutil.pid_exists(pid)]
+    _, alive = psutil.wait_procs(left, timeout=30)
+    assert ours
+    assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+    assert not ray.is_initialized()
+
+
+def test_a_lone_worker_gets_every_core(run):
+    assert run.threads == run.cores
+
+
+def test_an_existing_run_is_left_alone(run, settings):
+    with pytest.raises(ValueError, match="already holds a run"):
+        fit({**settings, "run.dir": run.result.run_dir})
+    assert metrics_of(run.result.run_dir) == run.metrics
+
+
+def test_the_command_joins_a_cluster_and_two_workers_repeat_the_run(run, tmp_path):
+    (tmp_path / "reward.py").write_text(REWARD_FILE)
+    (tmp_path / "tasks.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    words = "data.train=tasks.jsonl reward.name=reward.py:digits rollout.workers=2 train.steps=3"
+    with ray_cluster():
+        address = ray.get_runtime_context().gcs_address
+        done = subprocess.run(
+            [
+                sys.executable,
+                "-m",
+                "rlfuse",
+                "train",
+                run.result.run_dir / "config.yaml",
+                *words.split(),
+            ],
+            cwd=tmp_path,
+            env={**os.environ, "RAY_ADDRESS": address, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"},
+            capture_output=True,
+            text=True,
+            timeout=300,
+            check=False,
+        )
+        actors = Counter(actor["State"] for actor in ray._private.state.actors().values())
+
+    assert done.returncode == 0, done.stderr
+    assert actors == {"DEAD": 3}
+    assert "After training:" in done.stdout
+    (folder,) = (tmp_path / "runs").iterdir()
+    for again, first in zip(metrics_of(folder), run.metrics[:3], strict=True):
+        assert again["reward/mean"] == first["reward/mean"]
+        assert again["grad_norm"] == pytest.approx(first["grad_norm"], rel=1e-4)
+
+
+def test_a_failing_reward_is_named_and_the_callers_ray_stays_up(settings, tmp_path):
+    def broken(**_):
+        raise KeyError("unit")
+
+    with ray_cluster():
+        with pytest.raises(ValueError, match=r"^the data set, row \d+: reward broken .*KeyError"):
+            fit({**settings, "run.dir": tmp_path}, train_data=ROWS, reward=broken)
+        assert ray.get(ray.put(7)) == 7
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model.path": "./absent"}, r"model\.path: \./absent isn't a folder"),
+        ({"model.path": "."}, r"model\.path: can't load"),
+        ({"rollout.max_new_tokens": 500}, "arithmetic, .*don't fit the model's 512 positions"),
+        ({"data.val": "absent.jsonl"}, r"absent\.jsonl doesn't exist"),
+        ({"reward.kwargs.tolerance": -1}, "tolerance must be"),
+        ({"run.dir": "."}, "isn't empty"),
+        ({"run.dir": "notes.txt/run"}, r"notes\.txt isn't a folder"),
+    ],
+)
+def test_mistakes_stop_the_run_before_ray_starts(settings, tmp_path, monkeypatch, change, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(ray, "init", lambda **_: pytest.fail("Ray was started"))
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(ValueError, match=message):
+        fit({**settings, **change})
+    assert os.listdir(tmp_path) == ["notes.txt"]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "actors", "share"), [(0, 2, 0), (1, 2, 0.5), (1, 3, 0.3333), (2, 3, 0.5), (8, 3, 1)]
+)
+def test_every_actor_fits_on_the_gpus(gpus, actors, share):
+    assert gpu_share(gpus, actors) == share
