@@ -8,8 +8,8 @@
 
 #include <stdexcept>
 
-#include "cpu/machine.h"
-#include "kernels.h"
+#include "cpu/huge_pages.h"
+#include "targets.h"
 
 namespace nb = nanobind;
 
@@ -71,7 +71,8 @@ void bind(nb::class_<Kernels>& cls, const char* name,
           void (*Kernels::*kernel)(const Args&, const Launch&),
           Args (*unpack)(const Tensor*, const double*)) {
   cls.def(name, [=](const Kernels& kernels, nb::list capsules,
-                    const std::array<double, kNumbers>& numbers, int threads) {
+                    const std::array<double, kNumbers>& numbers, int parallelism, int device,
+                    uintptr_t stream) {
     if (capsules.size() != kTensors) throw std::invalid_argument("wrong number of tensors");
     Tensor tensors[kTensors];
     for (size_t i = 0; i < kTensors; ++i) {
@@ -79,13 +80,13 @@ void bind(nb::class_<Kernels>& cls, const char* name,
     }
     const Args args = unpack(tensors, numbers.data());
     nb::gil_scoped_release release;
-    (kernels.*kernel)(args, Launch{threads});
+    (kernels.*kernel)(args, Launch{parallelism, device, stream});
   });
 }
 
 LogprobsForward logprobs_forward(const Tensor* t, const double* x) {
-  return {rows(t[0]),        data<int64_t>(t[1]), data<bool>(t[2]), {float(x[0]), float(x[1])},
-          data<float>(t[3]), data<float>(t[4]),   data<float>(t[5])};
+  return {rows(t[0]),        data<int64_t>(t[1]), data<bool>(t[2]),  {float(x[0]), float(x[1])},
+          data<float>(t[3]), data<float>(t[4]),   data<float>(t[5]), data<float>(t[6])};
 }
 
 LogprobsBackward logprobs_backward(const Tensor* t, const double* x) {
@@ -94,8 +95,8 @@ LogprobsBackward logprobs_backward(const Tensor* t, const double* x) {
 }
 
 FullKlForward full_kl_forward(const Tensor* t, const double* x) {
-  return {rows(t[0]),  rows(t[1]),        data<bool>(t[2]),
-          float(x[0]), data<float>(t[3]), data<float>(t[4])};
+  return {rows(t[0]),        rows(t[1]),        data<bool>(t[2]), float(x[0]),
+          data<float>(t[3]), data<float>(t[4]), data<float>(t[5])};
 }
 
 FullKlBackward full_kl_backward(const Tensor* t, const double* x) {
@@ -145,11 +146,11 @@ AdpoBackward adpo_backward(const Tensor* t, const double*) {
 NB_MODULE(_native, m) {
   using namespace rlfuse;
   nb::class_<Kernels> cls(m, "Kernels");
-  bind<LogprobsForward, 6, 2>(cls, "logprobs_forward", &Kernels::logprobs_forward,
+  bind<LogprobsForward, 7, 2>(cls, "logprobs_forward", &Kernels::logprobs_forward,
                               logprobs_forward);
   bind<LogprobsBackward, 7, 2>(cls, "logprobs_backward", &Kernels::logprobs_backward,
                                logprobs_backward);
-  bind<FullKlForward, 5, 1>(cls, "full_kl_forward", &Kernels::full_kl_forward, full_kl_forward);
+  bind<FullKlForward, 6, 1>(cls, "full_kl_forward", &Kernels::full_kl_forward, full_kl_forward);
   bind<FullKlBackward, 6, 1>(cls, "full_kl_backward", &Kernels::full_kl_backward, full_kl_backward);
   bind<TokenLoss, 12, 13>(cls, "token_loss", &Kernels::token_loss, token_loss);
   bind<GroupAdvantages, 4, 2>(cls, "group_advantages", &Kernels::group_advantages,
@@ -158,8 +159,10 @@ NB_MODULE(_native, m) {
   bind<AdpoForward, 17, 9>(cls, "adpo_forward", &Kernels::adpo_forward, adpo_forward);
   bind<AdpoBackward, 11, 0>(cls, "adpo_backward", &Kernels::adpo_backward, adpo_backward);
 
+  m.attr("PART_FLOATS") = kPartFloats;
   m.attr("SUMS_WIDTH") = sizeof(SequenceSums) / sizeof(double);
   static_assert(sizeof(GroupSums) == sizeof(SequenceSums));
   m.def("usable_cpu_kernels", usable_cpu_kernels, nb::rv_policy::reference);
+  m.def("cuda_kernels", cuda_kernels, nb::rv_policy::reference);
   m.def("advise_huge_pages", advise_huge_pages);
 }

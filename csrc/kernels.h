@@ -90,12 +90,15 @@ struct GroupSums {
   double loss, kept, dropped, tau, drift, rows, tokens, kl;
 };
 
+// A GPU splits rows into fewer than 2 * parallelism parts, and keeps this much scratch for each.
+constexpr int kPartFloats = 6;
+
 struct LogprobsForward {
   Rows logits;
   const int64_t* targets;
   const bool* mask;
   Softmax softmax;
-  float *logprobs, *entropy, *stats;
+  float *logprobs, *entropy, *stats, *parts;
 };
 
 struct LogprobsBackward {
@@ -111,7 +114,7 @@ struct FullKlForward {
   Rows logits, ref;
   const bool* mask;
   float scale;
-  float *kl, *stats;
+  float *kl, *stats, *parts;
 };
 
 struct FullKlBackward {
@@ -164,7 +167,9 @@ struct AdpoBackward {
 };
 
 struct Launch {
-  int threads;
+  int parallelism;  // CPU threads, or the blocks that fill the GPU
+  int device;
+  uintptr_t stream;
 };
 
 struct Kernels {

@@ -87,8 +87,9 @@ def _one_adpo_group(
     for start in range(begin, end, BLOCK):
         rows, exists, counts, reward = members(rewards, order, sums, start, end, BLOCK)
         u, divisor = _scores(sums, rows, NORMALIZE)
-        used = counts & kept
-        q = tl.exp((reward - best) * sharpness) / total
+        used = tl.where(kept, counts, False)
+        # Formed alike, so that p - q is exactly 0 for equal rewards on-policy.
+        q = tl.exp((reward - best) * sharpness - tl.log(total))
         log_p = (u - top) / t - tl.log(policy_total)
         # A row that is left out must still not hide a NaN.
         left_out = tl.where(exists & (u != u), u, 0.0)
@@ -125,9 +126,11 @@ def _finish_adpo(
         field(totals, 4),
     )
     rows, tokens, kl = field(totals, 5), field(totals, 6), field(totals, 7)
-    group_scale = reciprocal(group_count, fixed_group_count, kept)
+    # A NaN loss must not come with a gradient that looks sound.
+    total = field(totals, 0)
+    group_scale = nan_where(total != total, reciprocal(group_count, fixed_group_count, kept))
     token_scale = reciprocal(token_count, fixed_token_count, tokens)
-    value = group_scale * field(totals, 0) + beta_kl * token_scale * kl
+    value = group_scale * total + beta_kl * token_scale * kl
     tl.store(loss, value)
     store_all(summary, (group_scale, token_scale, tokens, rows, kept, dropped, value))
     means = (tau / at_least(kept, 1.0), kl / at_least(tokens, 1.0), drift / at_least(rows, 1.0))
@@ -150,7 +153,7 @@ def _adpo_gradient(
         columns = start + tl.arange(0, BLOCK).to(tl.int64)
         live = live_tokens(mask, mask_row, mask_step, row, columns, columns < end)[2]
         # Without the anchor KL, the log-probs need not be read.
-        at = (row, columns, live & (kl_weight != 0))
+        at = (row, columns, tl.where(kl_weight != 0, live, False))
         current = read(currents, current_row, current_step, at, 0.0)
         kl_slope = k3(read(anchors, anchor_row, anchor_step, at, current) - current)[1]
         value = tl.where(live, slope + kl_weight * kl_slope, 0.0)

@@ -73,8 +73,7 @@ def _finish_kl_rows(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     live = tl.load(mask + row) != 0
-    fields, exists = read_parts(parts, count, 5)
-    exists &= live
+    fields, exists = read_parts(parts, count, live, 5)
     tops = tl.load(fields, mask=exists, other=LOWEST)
     ref_tops = tl.load(fields + 2, mask=exists, other=LOWEST)
     top, fall = raised(tops, tops, scale * LOG2E)
@@ -129,11 +128,13 @@ def _kl_gradient(
     first, last = part_blocks_of(blocks, WIDTH, BLOCK)
     for block in range(first, last):
         columns = block * BLOCK + tl.arange(0, BLOCK)
-        x = read(logits + columns, (columns < WIDTH) & used, 0.0, False)
-        y = read(ref + columns, (columns < WIDTH) & used, 0.0, False)
+        x = read(logits + columns, columns < tl.where(used, WIDTH, 0), 0.0, False)
+        y = read(ref + columns, columns < tl.where(used, WIDTH, 0), 0.0, False)
         weight = tl.exp2(exponent(x, top, scale * LOG2E))
         slope = factor * weight * (((x - top) - (y - ref_top)) * scale + offset)
-        write(out + columns, tl.where(used & (weight != 0), slope, 0.0), columns < WIDTH)
+        write(
+            out + columns, tl.where(used, tl.where(weight == 0, 0.0, slope), 0.0), columns < WIDTH
+        )
 
 
 def full_kl_forward(

@@ -82,7 +82,9 @@ def _one_group(
                 advantage /= std + eps
             elif BASELINE == RLOO:
                 advantage *= n / (n - 1)
-            tl.store(out + rows, tl.where(counts & (std > 0), advantage, 0.0), mask=exists)
+            tl.store(
+                out + rows, tl.where(std > 0, tl.where(counts, advantage, 0.0), 0.0), mask=exists
+            )
 
 
 def group_advantages(

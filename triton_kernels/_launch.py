@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 import triton
 from torch import Tensor
+
+from rlfuse.backends import _gpu
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
@@ -28,13 +29,13 @@ def kernel(*, aligned: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], 
     return declare
 
 
-def launch(function: Any, grid: tuple[int, ...], lead: Tensor, *args: Any, **options: Any) -> None:
-    """Runs `function(lead, *args)` on `lead`'s device and that device's current stream."""
+def launch(function: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Runs `function` on its first argument's device, and that device's current stream."""
     if 0 in grid:
         return
     # The interpreter's numpy would warn of the NaN and overflow in lanes that are masked anyway.
-    with torch.cuda.device(lead.device) if lead.is_cuda else np.errstate(all="ignore"):
-        function[grid](lead, *args, **options)
+    with _gpu.made_current(args[0].device), np.errstate(all="ignore"):
+        function[grid](*args, **options)
 
 
 def strided(*operands: Tensor | None) -> list[Any]:

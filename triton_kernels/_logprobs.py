@@ -61,12 +61,12 @@ def _finish_rows(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     live = tl.load(mask + row) != 0
-    fields, exists = read_parts(parts, count, 4)
-    tops = tl.load(fields, mask=exists & live, other=LOWEST)
+    fields, exists = read_parts(parts, count, live, 4)
+    tops = tl.load(fields, mask=exists, other=LOWEST)
     top, fall = raised(tops, tops, scale * LOG2E)
     factor = tl.exp2(fall)
-    totals = tl.load(fields + 1, mask=exists & live, other=0.0) * factor
-    dots = tl.load(fields + 2, mask=exists & live, other=0.0) * factor + totals * fall
+    totals = tl.load(fields + 1, mask=exists, other=0.0) * factor
+    dots = tl.load(fields + 2, mask=exists, other=0.0) * factor + totals * fall
     total = tl.sum(totals.to(tl.float64))
     log_sum = tl.log(total)
     target = tl.load(parts + row * count * 4 + 3, mask=live, other=0.0).to(tl.float64)
@@ -120,7 +120,7 @@ def _gradient(
     first, last = part_blocks_of(blocks, WIDTH, BLOCK)
     for block in range(first, last):
         columns = block * BLOCK + tl.arange(0, BLOCK)
-        y = read(logits + columns, (columns < WIDTH) & used, squash, CAPPED)
+        y = read(logits + columns, columns < tl.where(used, WIDTH, 0), squash, CAPPED)
         t = exponent(y, top, scale * LOG2E)
         slope = tl.exp2(t) * (constant + linear * t) + tl.where(columns == column, chain * g, 0.0)
         if CAPPED:

@@ -11,17 +11,17 @@ LN2 = tl.constexpr(0.6931471805599453)
 
 @triton.jit
 def at_least(x: tl.tensor, bound: tl.tensor) -> tl.tensor:
-    return tl.where(bound > x, bound, x)
+    return tl.where(x < bound, bound, x)
 
 
 @triton.jit
 def at_most(x: tl.tensor, bound: tl.tensor) -> tl.tensor:
-    return tl.where(bound < x, bound, x)
+    return tl.where(x > bound, bound, x)
 
 
 @triton.jit
 def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    return tl.where(high < x, high, tl.where(low > x, low, x))
+    return tl.where(x > high, high, tl.where(x < low, low, x))
 
 
 @triton.jit

@@ -4,27 +4,19 @@ Exponents are in base 2, which is what the hardware has. With t = scale2 (y - to
 is summed up by its `top`, the `total` of 2^t and the `dot` of 2^t t.
 """
 
-import functools
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from rlfuse.backends import _gpu
 
 from ._launch import INTERPRETED
 from ._math import INFINITY, LOWEST, at_least, tanh
 
 MAX_PARTS = tl.constexpr(64)
-_PROGRAMS_PER_PROCESSOR = 8
 _ROUND_BY_HAND = tl.constexpr(INTERPRETED)
-
-
-@functools.cache
-def processor_count(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 1
-    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def block_size() -> int:
@@ -49,7 +41,7 @@ def plan(*tensors: Tensor) -> Plan:
     strides = [0 if x.shape[i] == 1 else x.stride(i) for x in tensors for i in (0, 1)]
     align = 8 if width % 8 == 0 and all(stride % 8 == 0 for stride in strides) else 1
     block = min(block_size(), max(256, triton.next_power_of_2(width)))
-    wanted = _PROGRAMS_PER_PROCESSOR * processor_count(tensors[0].device)
+    wanted = _gpu.blocks_to_fill(tensors[0].device)
     blocks = triton.cdiv(width, block)
     part_blocks = triton.cdiv(blocks, min(triton.cdiv(wanted, runs * run or 1), MAX_PARTS.value))
     return Plan(
@@ -107,12 +99,14 @@ def exponent(y: tl.tensor, top: tl.tensor, scale2: tl.tensor) -> tl.tensor:
 @triton.jit
 def raised(top: tl.tensor, candidates: tl.tensor, scale2: tl.tensor) -> tuple:
     """The new top, and by how much the exponents under the old one fall."""
-    higher = at_least(tl.max(top) if len(top.shape) else top, tl.max(candidates))
+    higher = tl.max(tl.maximum(top, candidates))
     return higher, at_least((top - higher) * scale2, LOWEST)
 
 
 @triton.jit
-def read_parts(parts: tl.tensor, count: tl.tensor, FIELDS: tl.constexpr) -> tuple:
+def read_parts(parts: tl.tensor, count: tl.tensor, live: tl.tensor, FIELDS: tl.constexpr) -> tuple:
     """Pointers to the first field of each part of this program's row, and which of them exist."""
     index = tl.arange(0, MAX_PARTS)
-    return parts + (tl.program_id(0).to(tl.int64) * count + index) * FIELDS, index < count
+    return parts + (tl.program_id(0).to(tl.int64) * count + index) * FIELDS, index < tl.where(
+        live, count, 0
+    )

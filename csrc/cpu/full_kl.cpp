@@ -54,11 +54,9 @@ void backward_row(const FullKlBackward& a, int64_t row) {
 // Calls `f(policy type, reference type, row)` for each row.
 template <class Args, class F>
 void for_each_row(const Args& a, const Launch& launch, F f) {
-  with_float_type(a.logits.dtype, [&](auto type) {
-    with_float_type(a.ref.dtype, [&](auto ref_type) {
-      parallel_for(a.logits.count, a.logits.count * a.logits.width, launch,
-                   [&](int64_t row) { f(type, ref_type, row); });
-    });
+  with_float_types(a.logits.dtype, a.ref.dtype, [&](auto type, auto ref_type) {
+    parallel_for(a.logits.count, a.logits.count * a.logits.width, launch,
+                 [&](int64_t row) { f(type, ref_type, row); });
   });
 }
 

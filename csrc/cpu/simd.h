@@ -64,6 +64,9 @@ RLFUSE_INLINE Shorts to_half(Real x) {
 }
 #endif
 
+RLFUSE_INLINE Real at_least(Real x, float bound) { return at_least(x, splat(bound)); }
+RLFUSE_INLINE Real at_most(Real x, float bound) { return at_most(x, splat(bound)); }
+
 template <class Vector>
 RLFUSE_INLINE Vector load_as(const void* p) {
   Vector x;

@@ -27,7 +27,7 @@ struct Exponential {
 };
 
 RLFUSE_INLINE Exponential exponential(Real x) {
-  x = at_most(at_least(x, splat(-88)), splat(88.5f));
+  x = at_most(at_least(x, -88.0f), 88.5f);
   const Real rounded = x * kLog2e + kRounder, n = rounded - kRounder;
   // ln 2 in two parts, the first short enough for its product with n to be exact.
   const Real r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
@@ -51,9 +51,9 @@ RLFUSE_INLINE Real expm1(Real x) {
 
 // With e = expm1(2 |x|), tanh is e / (e + 2), or nearer to 1 more precisely 1 - 2 / (e + 2).
 RLFUSE_INLINE Real tanh(Real x) {
-  const Exponential parts = exponential(at_most(2.0f * abs(x), splat(40)));
+  const Exponential parts = exponential(at_most(2.0f * abs(x), 40.0f));
   const Real e = parts.power * parts.rest + (parts.power - 1.0f);
-  const Real quotient = at_most(e, splat(2)) / (e + 2.0f);
+  const Real quotient = at_most(e, 2.0f) / (e + 2.0f);
   return Real(Bits(e > 2 ? 1.0f - quotient : quotient) | (Bits(x) & 0x80000000u));
 }
 

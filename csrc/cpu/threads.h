@@ -9,14 +9,14 @@ namespace rlfuse::RLFUSE_TARGET {
 template <class F>
 void parallel_for(int64_t count, int64_t elements, const Launch& launch, F f) {
   constexpr int64_t kElementsPerTask = 8192;
-  if (launch.threads < 2 || count < 2 || elements < 2 * kElementsPerTask) {
+  if (launch.parallelism < 2 || count < 2 || elements < 2 * kElementsPerTask) {
     for (int64_t i = 0; i < count; ++i) f(i);
     return;
   }
 #ifdef _OPENMP
   // Dynamic, because masked rows cost nothing and cluster.
   const int64_t rows_per_task = 1 + kElementsPerTask * count / elements;
-#pragma omp parallel for num_threads(launch.threads) schedule(dynamic, rows_per_task)
+#pragma omp parallel for num_threads(launch.parallelism) schedule(dynamic, rows_per_task)
 #endif
   for (int64_t i = 0; i < count; ++i) f(i);
 }

@@ -76,7 +76,8 @@ RLFUSE_INLINE void finish_adpo(const AdpoForward& a, Team team) {
   s = {team.sum(s.loss),  team.sum(s.kept), team.sum(s.dropped), team.sum(s.tau),
        team.sum(s.drift), team.sum(s.rows), team.sum(s.tokens),  team.sum(s.kl)};
   if (team.rank != 0) return;
-  const double group_scale = reciprocal(a.group_count, s.kept);
+  // A NaN loss must not come with a gradient that looks sound.
+  const double group_scale = s.loss != s.loss ? s.loss : reciprocal(a.group_count, s.kept);
   const double token_scale = reciprocal(a.token_count, s.tokens);
   const double loss = group_scale * s.loss + a.constants.beta_kl * token_scale * s.kl;
   const double mean_tau = s.tau / at_least(s.kept, 1.0), mean_kl = s.kl / at_least(s.tokens, 1.0);

@@ -50,11 +50,17 @@ struct BFloat16 {
 RLFUSE_INLINE float to_float(float x) { return x; }
 RLFUSE_INLINE float to_float(BFloat16 x) { return bits_as<float>(uint32_t(x.bits) << 16); }
 RLFUSE_INLINE float to_float(Half x) {
+#ifdef __CUDA_ARCH__
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(x.bits));
+  return value;
+#else
   const uint32_t magnitude = x.bits & 0x7fff;
   const float value = magnitude >= 0x7c00  ? bits_as<float>(magnitude << 13 | 0x7f800000)
                       : magnitude < 0x0400 ? float(magnitude) * 0x1p-24f
                                            : bits_as<float>((magnitude << 13) + (112u << 23));
   return x.bits & 0x8000 ? -value : value;
+#endif
 }
 
 // Calls `f` with a value of the element type that `dtype` names.
@@ -63,6 +69,11 @@ inline void with_float_type(DType dtype, F f) {
   if (dtype == DType::f32) return f(float{});
   if (dtype == DType::bf16) return f(BFloat16{});
   return f(Half{});
+}
+
+template <class F>
+inline void with_float_types(DType first, DType second, F f) {
+  with_float_type(first, [&](auto a) { with_float_type(second, [&](auto b) { f(a, b); }); });
 }
 
 }  // namespace rlfuse::RLFUSE_TARGET

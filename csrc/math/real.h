@@ -14,8 +14,6 @@ namespace rlfuse::RLFUSE_TARGET {
 
 using Flag = decltype(Real{} < Real{});
 
-RLFUSE_INLINE Real at_least(Real x, float bound) { return at_least(x, splat(bound)); }
-RLFUSE_INLINE Real at_most(Real x, float bound) { return at_most(x, splat(bound)); }
 RLFUSE_INLINE Real clamp(Real x, float low, float high) { return at_most(at_least(x, low), high); }
 RLFUSE_INLINE Real only(Flag condition, Real x) { return condition ? x : Real{}; }
 RLFUSE_INLINE Real unless(Flag condition, Real x) { return condition ? Real{} : x; }

@@ -46,8 +46,8 @@ struct KlMoments {
   RLFUSE_INLINE void raise(float higher, float ref_higher, float scale2) {
     policy.raise(higher, scale2);
     const Sum fall = ref.raise(ref_higher, scale2);
-    if (policy.dot != policy.dot && policy.sum == 0) policy.dot = 0;  // It was infinity times 0.
-    policy.dot -= policy.sum * fall;
+    // Tokens whose weight has fallen to 0 drop out, even those that were infinitely far.
+    policy.dot = policy.sum == 0 ? 0 : policy.dot - policy.sum * fall;
   }
 };
 

@@ -1,6 +1,6 @@
 from collections.abc import Callable, Sequence
 
-_Kernel = Callable[[list[object], Sequence[float], int], None]
+_Kernel = Callable[[list[object], Sequence[float], int, int, int], None]
 
 class Kernels:
     logprobs_forward: _Kernel
@@ -13,7 +13,9 @@ class Kernels:
     adpo_forward: _Kernel
     adpo_backward: _Kernel
 
+PART_FLOATS: int
 SUMS_WIDTH: int
 
 def usable_cpu_kernels() -> list[tuple[str, Kernels]]: ...
+def cuda_kernels() -> list[tuple[str, Kernels]]: ...
 def advise_huge_pages(address: int, bytes: int, /) -> None: ...

@@ -1,4 +1,7 @@
-"""The C++ kernels. `csrc/bindings.cpp` takes each call's tensors and numbers in this order."""
+"""The CPU and CUDA kernels.
+
+`csrc/bindings.cpp` takes each call's tensors and numbers in the order given here.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -9,6 +12,7 @@ from torch.utils.dlpack import to_dlpack
 
 # After torch, so that the extension finds torch's OpenMP runtime already loaded.
 from rlfuse import _native
+from rlfuse.backends import _gpu
 from rlfuse.backends._interface import (
     AdpoConstants,
     Backend,
@@ -33,6 +37,20 @@ def cpu_backend(isa: str) -> Backend:
     return CompiledBackend(usable[isa or list(usable)[-1]])
 
 
+@functools.cache
+def cuda_backend() -> Backend:
+    built = dict(_native.cuda_kernels())
+    if "cuda" not in built:
+        raise RuntimeError("the cuda backend was not built: reinstall rlfuse with nvcc on the PATH")
+    if torch.version.hip:
+        raise RuntimeError("the cuda backend cannot run on an AMD GPU: use triton")
+    return CudaBackend(built["cuda"])
+
+
+def has_cuda() -> bool:
+    return "cuda" in dict(_native.cuda_kernels()) and not torch.version.hip
+
+
 def _sums(like: Tensor, count: int) -> Tensor:
     return like.new_empty((count, _native.SUMS_WIDTH), dtype=torch.float64)
 
@@ -42,13 +60,20 @@ def _sequence_sums(inputs: TokenInputs) -> Tensor:
     return _sums(inputs.current, bounds.shape[0])
 
 
+def _capsules(tensors: Sequence[Tensor | None]) -> list[object]:
+    return [None if x is None else to_dlpack(x) for x in tensors]
+
+
 class CompiledBackend:
     def __init__(self, kernels: _native.Kernels) -> None:
         self._kernels = kernels
 
     def _run(self, name: str, tensors: Sequence[Tensor | None], numbers: Sequence[float]) -> None:
-        capsules = [None if x is None else to_dlpack(x) for x in tensors]
-        getattr(self._kernels, name)(capsules, numbers, torch.get_num_threads())
+        getattr(self._kernels, name)(_capsules(tensors), numbers, torch.get_num_threads(), 0, 0)
+
+    def _parts(self, logits: Tensor) -> Tensor | None:
+        """Scratch for the parts of split rows."""
+        return None
 
     def logprobs_forward(
         self,
@@ -60,7 +85,8 @@ class CompiledBackend:
         entropy: Tensor | None,
         stats: Tensor,
     ) -> None:
-        self._run("logprobs_forward", (logits, targets, mask, logprobs, entropy, stats), softmax)
+        tensors = logits, targets, mask, logprobs, entropy, stats, self._parts(logits)
+        self._run("logprobs_forward", tensors, softmax)
 
     def logprobs_backward(
         self,
@@ -79,7 +105,7 @@ class CompiledBackend:
     def full_kl_forward(
         self, logits: Tensor, ref: Tensor, mask: Tensor, scale: float, kl: Tensor, stats: Tensor
     ) -> None:
-        self._run("full_kl_forward", (logits, ref, mask, kl, stats), (scale,))
+        self._run("full_kl_forward", (logits, ref, mask, kl, stats, self._parts(logits)), (scale,))
 
     def full_kl_backward(
         self,
@@ -137,3 +163,18 @@ class CompiledBackend:
         self, inputs: TokenInputs, row_slopes: Tensor, summary: Tensor, grad: Tensor, out: Tensor
     ) -> None:
         self._run("adpo_backward", (*inputs, row_slopes, summary, grad, out), ())
+
+
+class CudaBackend(CompiledBackend):
+    """The same calls, on the tensors' device and its current stream."""
+
+    def _run(self, name: str, tensors: Sequence[Tensor | None], numbers: Sequence[float]) -> None:
+        assert tensors[0] is not None
+        device = tensors[0].device
+        launch = _gpu.blocks_to_fill(device), device.index or 0, _gpu.stream(device)
+        with _gpu.made_current(device):
+            getattr(self._kernels, name)(_capsules(tensors), numbers, *launch)
+
+    def _parts(self, logits: Tensor) -> Tensor:
+        shape = 2 * _gpu.blocks_to_fill(logits.device), _native.PART_FLOATS
+        return logits.new_empty(shape, dtype=torch.float32)

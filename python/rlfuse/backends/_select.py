@@ -14,7 +14,7 @@ from rlfuse.backends import _compiled
 from rlfuse.backends._interface import Backend
 from rlfuse.backends._reference import ReferenceBackend
 
-_NAMES = ("auto", "reference", "cpu", "triton")
+_NAMES = ("auto", "reference", "cpu", "triton", "cuda")
 
 
 class _Request(threading.local):
@@ -29,7 +29,7 @@ _request = _Request()
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run this thread's ops on `auto`, `reference`, `cpu` or `triton`."""
+    """Run this thread's ops on `auto`, `reference`, `cpu`, `triton` or `cuda`."""
     _check_name(name, "backend")
     previous, _request.name = _request.name, name
     try:
@@ -71,6 +71,8 @@ def _resolve(request: str, device_type: str) -> tuple[str, Backend]:
         return name, _triton(device_type)
     if device_type != name:
         raise RuntimeError(f"the {name} backend cannot run on {device_type} tensors")
+    if name == "cuda":
+        return name, _compiled.cuda_backend()
     return name, _compiled.cpu_backend(os.environ.get("RLFUSE_CPU_ISA", ""))
 
 
@@ -82,6 +84,8 @@ def _automatic(device_type: str) -> str:
         return "reference"
     if importlib.util.find_spec("triton"):
         return "triton"
+    if _compiled.has_cuda():
+        return "cuda"
     warnings.warn(
         "Triton is not installed, so rlfuse runs unfused on the GPU. Install rlfuse[gpu].",
         stacklevel=2,

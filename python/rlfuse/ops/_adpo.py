@@ -207,8 +207,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     _, row_slopes, summary = output
     ctx.backend = inputs[-1]
     ctx.mark_non_differentiable(row_slopes, summary)
-    # The metrics are views of `summary`. A caller who changes one in place must not upset this.
-    ctx.save_for_backward(*inputs[:4], row_slopes, summary.clone())
+    ctx.save_for_backward(*inputs[:4], row_slopes, _library.unversioned(summary))
 
 
 def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, *_: None) -> tuple[Tensor]:
@@ -230,7 +229,7 @@ def _gradient(
     backend: str,
 ) -> Tensor:
     out = _allocate_gradient(logprobs)
-    if cu_seqlens is not None and not cu_seqlens.is_cpu:
+    if cu_seqlens is not None and not _checks.on_host(cu_seqlens):
         out.fill_(torch.nan)  # Unchecked bounds may leave tokens out of every sequence.
     inputs = TokenInputs(logprobs, anchor, None, anchor, None, mask, cu_seqlens)
     _select.select(backend, logprobs).adpo_backward(inputs, row_slopes, summary, grad, out)

@@ -137,12 +137,16 @@ def denominator(name: str, x: object, like: Tensor) -> Denominator:
     return Denominator(x if x.dtype in _KERNEL_FLAGS else x.to(working_dtype(like)), -1.0)
 
 
-# Checks of values run inside the registered ops, where torch.compile does not look, and only on
-# the CPU, where they cost no sync. Elsewhere the kernels answer with NaN.
+def on_host(x: Tensor) -> bool:
+    """Values are checked only where that costs no sync. Elsewhere the kernels answer with NaN.
+
+    The checks below belong inside the registered ops, where torch.compile does not look.
+    """
+    return x.is_cpu
 
 
 def target_values(targets: Tensor, mask: Tensor, vocabulary: int) -> None:
-    if targets.is_cpu:
+    if on_host(targets):
         live = targets.numpy()[mask.numpy()]
         bad = live[(live < 0) | (live >= vocabulary)]
         if bad.size:
@@ -150,7 +154,7 @@ def target_values(targets: Tensor, mask: Tensor, vocabulary: int) -> None:
 
 
 def cu_seqlens_values(cu_seqlens: Tensor | None, tokens: int) -> None:
-    if cu_seqlens is not None and cu_seqlens.is_cpu:
+    if cu_seqlens is not None and on_host(cu_seqlens):
         bounds = cu_seqlens.numpy()
         if bounds[0] != 0 or bounds[-1] != tokens or (bounds[1:] < bounds[:-1]).any():
             raise ValueError(
@@ -160,5 +164,5 @@ def cu_seqlens_values(cu_seqlens: Tensor | None, tokens: int) -> None:
 
 
 def denominator_value(name: str, x: Tensor | None) -> None:
-    if x is not None and x.is_cpu:
+    if x is not None and on_host(x):
         number(name, x.double().numpy().item(), least=0)

@@ -86,7 +86,7 @@ def _forward(
     inputs = GaeInputs(rewards, values, next_values, terminated, truncated, mask, cu_seqlens)
     advantages, returns = _allocate(rewards)
     _select.select(backend, rewards).gae(inputs, gamma, lam, advantages, returns)
-    if cu_seqlens is not None and not cu_seqlens.is_cpu:
+    if cu_seqlens is not None and not _checks.on_host(cu_seqlens):
         # No one sequence's scan can tell that the bounds overlap.
         sequences = Sequences(rewards, None, cu_seqlens)
         return sequences.checked(advantages), sequences.checked(returns)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from rlfuse.ops import _checks
 
 _CPU_CHUNK_BYTES = 128 << 20
 _GPU_CHUNK_ROWS = 2048
-_TILE_BYTES = 8 << 20
+_CPU_TILE_ROWS = 4096
 
 
 class HeadOptions(NamedTuple):
@@ -65,7 +65,12 @@ class Head:
         targets: Tensor,
         options: HeadOptions,
         row_count: int,
+        wanted: Sequence[bool] = (False, False, False),
     ) -> None:
+        self._sums = allocate_gradients(hidden, weight, wanted)
+        self._sums[0].zero_()
+        self._sums[2].zero_()
+        self._weight_sum_is_blank = True  # The first chunk overwrites it, which saves a pass.
         self._hidden, self._targets, self._options = hidden, targets, options
         self._weight = weight.to(options.dtype)
         self._work = _checks.working_dtype(hidden)
@@ -85,9 +90,11 @@ class Head:
         self._live = torch.ones(self._rows, dtype=torch.bool, device=hidden.device)
         self._half: Tensor | None = None
         self._tile: Tensor | None = None
+        self._tile_rows = _CPU_TILE_ROWS if hidden.is_cpu else vocabulary
         if options.dtype != self._work and not self._mixed:
-            tile_rows = max(1, min(_TILE_BYTES, budget // 4) // (4 * width))
-            self._tile = _memory.empty(hidden, (min(tile_rows, vocabulary), width), self._work)
+            fitting = max(1, budget // 4 // (4 * width))
+            self._tile_rows = min(self._tile_rows, vocabulary, fitting)
+            self._tile = _memory.empty(hidden, (self._tile_rows, width), self._work)
 
     def chunks(self, rows: Tensor) -> Sequence[Tensor]:
         return rows.split(self._rows) if rows.shape[0] else ()
@@ -131,9 +138,8 @@ class Head:
         stats: Tensor,
         grad: Tensor,
         grad_entropy: Tensor | None,
-        sums: Sequence[Tensor],
     ) -> None:
-        """Adds the buffered chunk's gradients to `sums`. A matmul each for hidden and weight."""
+        """Adds up the buffered chunk's gradients. A matmul each for hidden and weight."""
         if grad.is_cpu:
             keep = self._compact(grad if grad_entropy is None else grad.abs() + grad_entropy.abs())
             rows, stats, grad = rows[keep], stats[keep], grad[keep]
@@ -161,33 +167,34 @@ class Head:
             grad_entropy,
             slopes[None],
         )
-        self._accumulate(rows, slopes, boost, *sums)
+        self._accumulate(rows, slopes, boost)
 
-    def _accumulate(
-        self,
-        rows: Tensor,
-        slopes: Tensor,
-        boost: Tensor | None,
-        hidden_sum: Tensor,
-        weight_sum: Tensor,
-        bias_sum: Tensor,
-    ) -> None:
+    def gradients(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Those `wanted` of hidden, weight and bias, over all the chunks backpropagated."""
+        if self._weight_sum_is_blank:
+            self._sums[1].zero_()
+        return self._sums
+
+    def _accumulate(self, rows: Tensor, slopes: Tensor, boost: Tensor | None) -> None:
+        hidden_sum, weight_sum, bias_sum = self._sums
         if hidden_sum.numel():
+            part = hidden_sum.new_zeros((rows.shape[0], self._weight.shape[1]))
             if self._mixed:
-                part = torch.mm(slopes, self._weight, out_dtype=self._work)
+                torch.mm(slopes, self._weight, out_dtype=self._work, out=part)
             else:
-                part = slopes.new_zeros((rows.shape[0], self._weight.shape[1]))
                 for columns, weight in self._weight_tiles():
                     torch.addmm(part, slopes[:, columns], weight, out=part)
             hidden_sum.view(-1, part.shape[1])[rows] = part if boost is None else part / boost
         if weight_sum.numel():
             hidden = self._gather(rows)
-            if boost is not None:
-                weight_sum *= boost
-            if self._mixed:
-                torch.addmm(weight_sum, slopes.T, hidden, out_dtype=self._work, out=weight_sum)
+            widen: dict[str, Any] = {"out_dtype": self._work} if self._mixed else {}
+            if self._weight_sum_is_blank:
+                torch.mm(slopes.T, hidden, **widen, out=weight_sum)
             else:
-                torch.addmm(weight_sum, slopes.T, hidden, out=weight_sum)
+                if boost is not None:
+                    weight_sum *= boost
+                torch.addmm(weight_sum, slopes.T, hidden, **widen, out=weight_sum)
+            self._weight_sum_is_blank = False
             if boost is not None:
                 weight_sum /= boost
         if bias_sum.numel():
@@ -207,15 +214,13 @@ class Head:
     def _weight_tiles(self) -> Iterator[tuple[slice, Tensor]]:
         """The weight in the working precision.
 
-        Widening is exact, and on most CPUs fp32 multiplies several times faster than bf16.
+        Widening is exact, and on most CPUs fp32 multiplies several times faster than bf16. Tiles
+        also keep short the sums over the vocabulary, which BLAS adds one by one for few rows.
         """
-        if self._tile is None:
-            yield slice(None), self._weight
-            return
-        for start in range(0, self._weight.shape[0], self._tile.shape[0]):
-            columns = slice(start, start + self._tile.shape[0])
+        for start in range(0, self._weight.shape[0], self._tile_rows):
+            columns = slice(start, start + self._tile_rows)
             part = self._weight[columns]
-            yield columns, self._tile[: part.shape[0]].copy_(part)
+            yield columns, part if self._tile is None else self._tile[: part.shape[0]].copy_(part)
 
     def _compact(self, grad: Tensor) -> Tensor:
         """Moves the buffered rows with a gradient to the front, and returns where each came from.

@@ -19,6 +19,11 @@ def wants_grad(x: Tensor | None) -> bool:
     return x is not None and x.requires_grad and torch.is_grad_enabled()
 
 
+def unversioned(summary: Tensor) -> Tensor:
+    """For saving a summary whose other entries the caller holds, and may change, as metrics."""
+    return summary if is_traced(summary) else summary.data
+
+
 class _FirstDerivative(torch.autograd.Function):
     """Ties a gradient to what it came from, so that differentiating it fails and isn't just 0."""
 
@@ -43,7 +48,7 @@ def define(
 
     `allocate` makes `forward`'s outputs without filling them. `backward` returns gradients for
     the leading inputs only. It is given `None` for unused outputs, and `save` must save the
-    differentiable inputs.
+    differentiable inputs. `ctx.eager` says that no tracer or dispatcher saw the outputs.
     """
     registered = torch.library.custom_op(f"rlfuse::{name}", forward, mutates_args=())
     registered.register_fake(allocate)
@@ -53,7 +58,7 @@ def define(
 
         def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
             ctx.set_materialize_grads(False)
-            ctx.input_count = len(inputs)
+            ctx.input_count, ctx.eager = len(inputs), False
             save(ctx, inputs, output)
 
         def differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -73,6 +78,7 @@ def define(
         def record(ctx: Any, *inputs: Any) -> Any:
             output = forward(*inputs)
             setup(ctx, inputs, output)
+            ctx.eager = True
             return output
 
         registered.register_autograd(differentiate, setup_context=setup)

@@ -174,14 +174,12 @@ def _gradients(
     options = HeadOptions(squash, scale, dtype, round_logits, chunk_bytes, backend)
     used = grad != 0 if grad_entropy is None else (grad != 0) | (grad_entropy != 0)
     rows = (used & mask.flatten()).nonzero()[:, 0]
-    sums = allocate_gradients(hidden, weight, wanted)
-    for total in sums:
-        total.zero_()
-    head = Head(hidden, weight, bias, targets, options, rows.shape[0])
+    head = Head(hidden, weight, bias, targets, options, rows.shape[0], wanted)
     for chunk in head.chunks(rows):
         head.project(chunk)
         chunk_entropy = None if grad_entropy is None else grad_entropy[chunk]
-        head.backpropagate(chunk, stats[chunk], grad[chunk], chunk_entropy, sums)
+        head.backpropagate(chunk, stats[chunk], grad[chunk], chunk_entropy)
+    sums = head.gradients()
     if group and wanted[0]:
         _shards.add_across(sums[0], group)
     return sums

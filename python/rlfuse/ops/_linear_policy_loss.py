@@ -171,11 +171,8 @@ def _forward(
     needed_count, live_count = torch.stack([needed.sum(), live.sum()]).tolist()
 
     out = _linear_logprobs.zero_scores(hidden, targets, entropy=True)
-    sums = allocate_gradients(hidden, weight, wanted)
-    for total in sums:
-        total.zero_()
     options = HeadOptions(squash, scale, dtype, round_logits, chunk_bytes, backend)
-    head = Head(hidden, weight, bias, targets.flatten(), options, live_count)
+    head = Head(hidden, weight, bias, targets.flatten(), options, live_count, wanted)
     for chunk in head.chunks(order[:live_count]):
         head.project(chunk)
         scores = head.score(chunk, True, out)
@@ -194,8 +191,8 @@ def _forward(
         )
         share = shares[rows]
         grad_entropy = -entropy_coef * share if entropy_coef else None
-        head.backpropagate(rows, scores.stats[:n], slopes[0] * share, grad_entropy, sums)
-    return loss_scale.new_zeros(()), out.logprobs, out.entropy, *sums
+        head.backpropagate(rows, scores.stats[:n], slopes[0] * share, grad_entropy)
+    return loss_scale.new_zeros(()), out.logprobs, out.entropy, *head.gradients()
 
 
 def _fake(hidden: Tensor, weight: Tensor, _: Any, targets: Tensor, *rest: Any) -> tuple[Any, ...]:
@@ -213,13 +210,20 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, *_: None) -> tuple[Any, ...]:
     factor = grad * saved[-1]
     # The weight's sum is large. Unless another backward may follow, it is scaled where it lies.
-    reuse = not (
-        _library.is_traced(grad) or torch._C._autograd._get_current_graph_task_keep_graph()
-    )
+    reuse = ctx.eager and not torch._C._autograd._get_current_graph_task_keep_graph()
     return tuple(
-        (total.mul_(factor) if reuse else total * factor).to(source.dtype) if want else None
+        _scaled(total, factor, source.dtype, reuse) if want else None
         for source, total, want in zip(saved[:3], saved[3:6], ctx.wanted, strict=True)
     )
+
+
+def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype, reuse: bool) -> Tensor:
+    if not reuse:
+        return (total * factor).to(dtype)
+    if dtype == total.dtype or total.is_cpu:
+        return total.mul_(factor).to(dtype)
+    # A GPU multiplies in fp32 and casts in the same pass.
+    return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))
 
 
 _op = _library.define("linear_policy_loss", _forward, _fake, _save, _backward)

@@ -1,7 +1,7 @@
 """The built-in objectives and the KL penalty, and how each is described to the kernels.
 
 `l` is a token's log-prob, `d = l - l_old`, `r = exp(clamp(d, -20, 20))`, `A` the advantage and `sg`
-stop-gradient. At `level="sequence"`, `r` is `exp(min(mean of d, 10))`. A clip of `None` is no bound.
+stop-gradient. At `level="sequence"`, `r` is `exp(min(mean of d, 10))`. A clip of `None` is none.
 """
 
 import abc

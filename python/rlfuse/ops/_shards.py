@@ -35,7 +35,7 @@ def local_targets(targets: Tensor, mask: Tensor, width: int, name: str) -> Tenso
         _checks.target_values(targets, mask, width)
         return targets.flatten().clone()
     widths = _gather(targets.new_full((1,), width), name)
-    if widths.is_cpu:
+    if _checks.on_host(widths):
         _checks.target_values(targets, mask, int(widths.sum()))
     return targets.flatten() - widths[: _group(name).rank()].sum()
 

@@ -98,8 +98,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     tensors = TokenInputs(*inputs[:7])
     loss, slopes, summary = output
     ctx.mark_non_differentiable(slopes, summary)
-    # The metrics are views of `summary`. A caller who changes one in place must not upset this.
-    scale = summary[0].clone()
+    scale = _library.unversioned(summary)[0]
     ctx.save_for_backward(tensors.current, tensors.mask if loss.dim() else None, slopes, scale)
 
 

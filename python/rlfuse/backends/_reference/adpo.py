@@ -66,6 +66,8 @@ def adpo_forward(
     live_groups = group_kept.sum().to(u.dtype)
     group_scale, token_scale = reciprocal(group_count, live_groups), reciprocal(token_count, tokens)
     cross_entropy = grand_total(torch.where(kept, -q * log_p, left_out))
+    # A NaN loss must not come with a gradient that looks sound.
+    group_scale = torch.where(cross_entropy.isnan(), cross_entropy, group_scale)
     loss.copy_(group_scale * cross_entropy + c.beta_kl * token_scale * kl_sum)
     dropped = (groups.offsets.diff() > 0).sum() - live_groups
     means = (

@@ -11,7 +11,7 @@ from rlfuse.backends._segments import Segments, Sequences
 
 
 class Moments(NamedTuple):
-    count: Tensor  # per group
+    n: Tensor  # per group
     std: Tensor  # per group, with n - 1
     centred: Tensor  # per row
 

@@ -1,8 +1,4 @@
-#include "cpu/machine.h"
-
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
+#include "targets.h"
 
 namespace rlfuse {
 
@@ -11,10 +7,12 @@ namespace baseline { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
 namespace avx2_wide { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
+namespace cuda { extern const Kernels kernels; }
+namespace cuda_host { extern const Kernels kernels; }
 // clang-format on
 
-std::vector<std::pair<std::string, const Kernels*>> usable_cpu_kernels() {
-  std::vector<std::pair<std::string, const Kernels*>> usable = {{"baseline", &baseline::kernels}};
+Targets usable_cpu_kernels() {
+  Targets usable = {{"baseline", &baseline::kernels}};
 #ifdef RLFUSE_HAS_AVX2
   // Every processor with these two has F16C as well.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return usable;
@@ -30,13 +28,15 @@ std::vector<std::pair<std::string, const Kernels*>> usable_cpu_kernels() {
   return usable;
 }
 
-void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t begin = (address + kHugePage - 1) / kHugePage * kHugePage;
-  const uintptr_t end = (address + bytes) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+Targets cuda_kernels() {
+  Targets built;
+#ifdef RLFUSE_HAS_CUDA
+  built.emplace_back("cuda", &cuda::kernels);
 #endif
+#ifdef RLFUSE_HAS_CUDA_HOST
+  built.emplace_back("cuda_host", &cuda_host::kernels);
+#endif
+  return built;
 }
 
 }  // namespace rlfuse

@@ -1,0 +1,59 @@
+"""A test that asks for `backend` runs on every backend, and makes its tensors on that device."""
+
+import contextlib
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import rlfuse
+from rlfuse import _native
+from rlfuse.backends import _compiled, _select
+
+CPU_SETS = ["baseline", "avx2", "avx2_wide", "avx512"]
+BACKENDS = [
+    "reference",
+    *(pytest.param(f"cpu-{isa}", marks=pytest.mark.cpu) for isa in CPU_SETS),
+    pytest.param("triton", marks=pytest.mark.triton),
+    pytest.param("cuda", marks=pytest.mark.cuda),
+]
+
+
+@dataclass
+class Backend:
+    name: str
+    device: str
+
+    @property
+    def interpreted(self):
+        """A GPU's kernels without a GPU, which is too slow for many rows."""
+        return self.name in ("triton", "cuda") and self.device == "cpu"
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request, monkeypatch):
+    name, _, isa = request.param.partition("-")
+    on_gpu = name in ("triton", "cuda") and torch.cuda.is_available()
+    if isa:
+        if isa not in dict(_native.usable_cpu_kernels()):
+            pytest.skip(f"this processor or build has no {isa}")
+        monkeypatch.setenv("RLFUSE_CPU_ISA", isa)
+    if name == "cuda":
+        kernels = dict(_native.cuda_kernels()).get("cuda" if on_gpu else "cuda_host")
+        if kernels is None:
+            pytest.skip("the CUDA kernels are not in this build")
+        if not on_gpu:
+            on_host = _compiled.CudaBackend(kernels)
+            monkeypatch.setattr(_select, "_resolve", lambda *_: ("cuda", on_host))
+    with rlfuse.use_backend(name), torch.device("cuda") if on_gpu else contextlib.nullcontext():
+        yield Backend(name, "cuda" if on_gpu else "cpu")
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])
+def dtype(request):
+    return request.param

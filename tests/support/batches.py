@@ -1,0 +1,93 @@
+"""Random batches that reach every branch of the objectives."""
+
+from dataclasses import dataclass, fields
+
+import torch
+
+import rlfuse
+
+OBJECTIVES = {
+    "ppo": rlfuse.PPO(),
+    "dual": rlfuse.PPO(clip_low=0.1, clip_high=0.28, dual_clip=1.4, max_ratio=1.6),
+    "capped": rlfuse.PPO(clip_low=None, dual_clip=3.0, max_ratio=1.3),
+    "unclipped": rlfuse.PPO(clip_low=None, clip_high=None),
+    "gspo": rlfuse.GSPO(),
+    "cispo": rlfuse.CISPO(clip_high=0.3),
+    "cispo-sequence": rlfuse.CISPO(clip_low=0.02, clip_high=0.03, level="sequence"),
+    "sapo": rlfuse.SAPO(),
+    "sapo-sequence": rlfuse.SAPO(tau_pos=3.0, tau_neg=7.0, level="sequence"),
+    "reinforce": rlfuse.Reinforce(),
+    "dro": rlfuse.DRO(beta=0.7),
+    "dppo-tv": rlfuse.DPPO(clip_low=0.05, clip_high=0.08, max_ratio=1.3),
+    "dppo-kl": rlfuse.DPPO(divergence="kl", clip_low=0.01, clip_high=0.02),
+    "gmpo": rlfuse.GMPO(clip_low=0.2, clip_high=0.3),
+    "vespo": rlfuse.VESPO(),
+}
+ESTIMATORS = ["k1", "k2", "k3", "abs", "k1+", "k2+", "k3+", "abs+"]
+REDUCTIONS = ["token-mean", "seq-mean-token-mean", "seq-mean-token-sum"]
+
+
+def flatten(result):
+    """A `Loss` as a list of tensors."""
+    scores = [] if result.logprobs is None else [result.logprobs, result.entropy]
+    return [result.loss, *(result.metrics[key] for key in sorted(result.metrics)), *scores]
+
+
+@dataclass
+class Batch:
+    """Every field is `[B, ...]`. With more than two rows, the second has no live token."""
+
+    logprobs: torch.Tensor
+    old: torch.Tensor
+    ref: torch.Tensor
+    advantages: torch.Tensor
+    weights: torch.Tensor
+    mask: torch.Tensor
+    rewards: torch.Tensor
+    groups: torch.Tensor
+
+    @classmethod
+    def random(cls, rows, width, dtype=torch.float32, logprobs=None):
+        if logprobs is None:
+            logprobs = -2 * torch.rand(rows, width) - 0.05
+        drift = 0.3 * torch.randn(rows, width)
+        # Mostly cancelling within a row, or VESPO's weight would vanish in long ones.
+        drift -= (drift.mean(1, keepdim=True) if width > 4 else 0) + torch.randn(rows, 1) / width
+        mask = torch.rand(rows, width) > (0.25 if width < 50 else 0.02)
+        if rows > 2:
+            mask[1] = False
+        floats = (
+            logprobs,
+            (logprobs + drift).clamp(max=-0.01),
+            logprobs + 0.5 * torch.randn(rows, width),
+            torch.randn(rows, width) * (torch.rand(rows, width) > 0.1),
+            2 * torch.rand(rows, width),
+        )
+        groups = torch.randint(1 + rows // 3, (rows,)) * 1000 - 7
+        return cls(*(x.to(dtype) for x in floats), mask, torch.randn(rows), groups)
+
+    def map(self, per_token, per_row=lambda x: x):
+        values = (getattr(self, field.name) for field in fields(self))
+        return Batch(*((per_token if x.dim() > 1 else per_row)(x) for x in values))
+
+    def take(self, rows):
+        return self.map(lambda x: x[rows], lambda x: x[rows])
+
+
+@dataclass
+class HeadBatch:
+    hidden: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor
+    targets: torch.Tensor
+    tokens: Batch
+
+    @classmethod
+    def random(cls, rows=3, width=4, size=16, vocabulary=67, dtype=torch.float32):
+        hidden = torch.randn(rows, width, size).to(dtype)
+        weight = (torch.randn(vocabulary, size) * 2 / size**0.5).to(dtype)
+        bias = (0.1 * torch.randn(vocabulary)).to(dtype)
+        log_p = torch.log_softmax(hidden.float() @ weight.float().T, -1)
+        targets = torch.multinomial(log_p.exp().flatten(0, 1), 1).view(rows, width)
+        logprobs = log_p.gather(2, targets[..., None])[..., 0]
+        return cls(hidden, weight, bias, targets, Batch.random(rows, width, logprobs=logprobs))

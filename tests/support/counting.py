@@ -1,0 +1,51 @@
+"""Counting the work that a call hands to torch."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_SYNCING = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "bincount"}
+
+
+class Work(TorchDispatchMode):
+    """Records multiply-adds, ops whose result the host must wait for, and new allocations."""
+
+    def __init__(self):
+        super().__init__()
+        self.multiply_adds = 0
+        self.syncs = 0
+        self.allocations = []
+
+    def __enter__(self):
+        tolist = torch.Tensor.tolist
+
+        def counted(tensor):
+            self.syncs += 1
+            return tolist(tensor)
+
+        torch.Tensor.tolist = counted
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        del torch.Tensor.tolist
+        return super().__exit__(*error)
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__
+        if name in ("mm", "addmm"):
+            a, b = args[:2] if name == "mm" else args[1:3]
+            self.multiply_adds += a.shape[0] * a.shape[1] * b.shape[1]
+        by_mask = name.startswith("index") and any(
+            x.dtype == torch.bool for x in _tensors(args[1:2])
+        )
+        self.syncs += name in _SYNCING or by_mask
+        known = {x.untyped_storage().data_ptr() for x in _tensors((args, kwargs))}
+        for storage in (x.untyped_storage() for x in _tensors(out)):
+            if storage.data_ptr() not in known and name != "set_":
+                self.allocations.append(storage.nbytes())
+        return out
+
+
+def _tensors(tree):
+    return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]

@@ -1,0 +1,96 @@
+"""What each of two gloo ranks checks. Run as `python -m support.ranks RANK RENDEZVOUS_FILE`."""
+
+import datetime
+import math
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+import rlfuse
+from support import oracle
+from support.accuracy import assert_within, run
+from support.batches import HeadBatch
+
+OPTIONS = {"temperature": 0.8, "softcap": 12.0}
+
+
+def assert_shard(ours, whole, leaves, parts):
+    """Our results against the matching `parts` of the unsharded ones."""
+    exact, plain = (run(whole, *(x.to(t) for x in leaves)) for t in (torch.float64, torch.float32))
+    for result, a, b, part in zip(ours, exact, plain, parts, strict=True):
+        assert_within(result, a[part], b[part], ulps=8)
+
+
+def check_sharded_logits(mine, dtype):
+    logits, targets = (4 * torch.randn(6, 301)).to(dtype), torch.tensor([0, 99, 100, 300, 5, 200])
+    logits[1, 100:], logits[2, :100] = -math.inf, -math.inf
+    mask = torch.tensor([1, 1, 1, 1, 0, 1]).bool()
+
+    def sharded(x):
+        out = rlfuse.token_logprobs(
+            x, targets, mask, entropy=True, process_group=dist.group.WORLD, **OPTIONS
+        )
+        return out.logprobs, out.entropy
+
+    def whole(x):
+        return oracle.token_logprobs(x, targets, mask, **OPTIONS)
+
+    assert_shard(run(sharded, logits[:, mine]), whole, [logits], [..., ..., (..., mine)])
+    with pytest.raises(ValueError, match=r"targets must be in \[0, 301\)"):
+        rlfuse.token_logprobs(logits[:, mine], targets + 1, process_group=dist.group.WORLD)
+
+
+def check_sharded_head(mine, dtype):
+    h = HeadBatch.random(vocabulary=301, dtype=dtype)
+
+    def sharded(hidden, weight, bias):
+        options = {"bias": bias, "chunk_bytes": 3000, "process_group": dist.group.WORLD, **OPTIONS}
+        out = rlfuse.linear_logprobs(
+            hidden, weight, h.targets, h.tokens.mask, entropy=True, **options
+        )
+        return out.logprobs, out.entropy
+
+    def whole(*x):
+        return oracle.token_logprobs(
+            torch.nn.functional.linear(*x), h.targets, h.tokens.mask, **OPTIONS
+        )
+
+    ours = run(sharded, h.hidden, h.weight[mine], h.bias[mine])
+    assert_shard(ours, whole, [h.hidden, h.weight, h.bias], [..., ..., ..., mine, mine])
+
+
+def check_data_parallel_scale(rank):
+    """Token losses [1] and [3, 3, 3] on two ranks give the gradient of one rank that has both."""
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+    advantages = -torch.tensor([[1.0], [3.0, 3.0, 3.0]][rank])
+    logprobs = model(torch.ones(len(advantages), 1))[:, 0]
+    rlfuse.policy_loss(logprobs, None, advantages, denominator=4 / 2).loss.backward()
+    assert model.module.weight.grad.item() == 2.5
+
+
+def check_dtensor_is_refused():
+    weight = distribute_tensor(torch.randn(4, 3), init_device_mesh("cpu", (2,)), [Shard(0)])
+    with pytest.raises(TypeError, match="weight must be a plain tensor, got a DTensor"):
+        rlfuse.linear_logprobs(torch.randn(3), torch.nn.Parameter(weight), torch.tensor(0))
+
+
+def main(rank, rendezvous):
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{rendezvous}", timeout, world_size=2, rank=rank)
+    torch.manual_seed(0)
+    mine = slice(0, 100) if rank == 0 else slice(100, None)
+    for backend in ("reference", "cpu", "triton"):
+        with rlfuse.use_backend(backend):
+            for dtype in (torch.float32, torch.bfloat16):
+                check_sharded_logits(mine, dtype)
+                check_sharded_head(mine, dtype)
+            check_data_parallel_scale(rank)
+    check_dtensor_is_refused()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])
