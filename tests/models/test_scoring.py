@@ -82,6 +82,13 @@ def test_per_token_inputs_line_up_and_options_reach_the_op():
     assert_same_gradients(gradients(model, actual.loss), gradients(model, expected.loss))
 
 
+def test_without_masks_every_token_but_the_first_is_scored():
+    model = tiny_model()
+    ids = torch.tensor([[5, 6, 7, 8], [9, 9, 4, 5]])
+    expected, _ = own_scores(model, ids, torch.ones_like(ids), torch.ones_like(ids))
+    torch.testing.assert_close(score(model, ids).logprobs, expected)
+
+
 def test_padding_and_first_tokens_score_zero_whatever_they_hold():
     model = tiny_model()
     ids = torch.tensor([[-100, 10**6, 5, 6, 7], [5, 6, 7, -100, -100], [-1] * 5])
