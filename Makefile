@@ -5,9 +5,14 @@ NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 # An editable install lists the modules it has seen, so a new file needs a new install.
 FOLDERS := $(shell find python triton_kernels -type d -not -name __pycache__)
 
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
+MEASURED := benchmarks/results
+RESULTS ?= gpu-check.json
+
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: install demo test test-slow lint format bench
+.PHONY: install demo test test-main test-sanitized test-oldest-triton test-slow lint format
+.PHONY: bench gpu-check
 
 install: $(VENV)/.rlfuse
 
@@ -25,8 +30,31 @@ $(VENV)/.rlfuse: $(VENV)/.dependencies CMakeLists.txt $(NATIVE) $(FOLDERS)
 demo: install
 	$(BIN)/rlfuse train
 
-test: lint
-	$(BIN)/pytest
+test: lint test-sanitized test-oldest-triton test-main
+
+test-main: install
+	$(PYTEST)
+
+# The C++ and, on the host, the CUDA kernels, under AddressSanitizer and UBSan.
+test-sanitized: install
+	cmake -S . -B $(VENV)/sanitized -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
+		-DCMAKE_CXX_FLAGS=-O1 -DRLFUSE_SANITIZE=ON -DRLFUSE_TESTING=ON -DRLFUSE_CUDA=OFF \
+		-DPython_EXECUTABLE=$(abspath $(BIN))/python \
+		-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+	cmake --build $(VENV)/sanitized -- --quiet
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 RLFUSE_TEST_NATIVE="$$(echo $(VENV)/sanitized/_native*.so)" \
+		$(PYTEST) --capture=sys tests/ops -m 'cpu or cuda' \
+		-k 'not (avx2_wide or test_torch or test_linear or 32_bits or thread_count)'
+
+# Triton 3.6's interpreter needs a numpy before 2.4.
+$(VENV)/oldest-triton: $(VENV)/.dependencies
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $@ triton==3.6.0 numpy==2.3.5
+	touch $@
+
+test-oldest-triton: install $(VENV)/oldest-triton
+	PYTHONPATH=$(abspath $(VENV))/oldest-triton $(PYTEST) tests/ops tests/gpu_code \
+		-k 'sm_90 or triton and not (gpu_code or fp16 or test_invariances or test_torch or test_linear)'
 
 test-slow: install
 	$(BIN)/pytest -m slow
@@ -44,4 +72,13 @@ format: install
 	$(BIN)/clang-format -i $(NATIVE)
 
 bench: install
-	$(BIN)/pytest benchmarks
+	$(BIN)/pytest benchmarks -q --benchmark-json=$(MEASURED)/speed.json
+	THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest benchmarks -q --benchmark-json=$(MEASURED)/huge_pages.json \
+		-k '(logprobs-fp32 or logprobs-bf16 or linear) and not (thread or ten or padding)'
+	$(BIN)/python benchmarks/memory.py $(MEASURED)/memory.json
+	$(BIN)/python benchmarks/training_step.py $(MEASURED)/training_step.json
+	$(BIN)/python benchmarks/report.py
+
+# Offline, with the packages that $(PYTHON) has. REHEARSE=1 runs it without a GPU.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(RESULTS) $(if $(REHEARSE),--rehearse)

@@ -29,7 +29,7 @@ _K3_ONLY = Formula(Kind.KL_ONLY.value, 0, Estimator.K3.value, 0, 0, Reduction.TO
 
 
 @triton.jit
-def _scores(sums: tl.tensor, rows: tl.tensor, NORMALIZE: tl.constexpr) -> tuple:
+def _scores(sums: tl.tensor, rows: tl.tensor, NORMALIZE: tl.constexpr) -> tl.tuple:
     """Each row's u, and what its sum was divided by."""
     divisor = at_least(tl.load(sums + rows * SUMS + TOKENS), 1.0) if NORMALIZE else 1.0
     u = -tl.load(sums + rows * SUMS + APPROX_KL) / divisor

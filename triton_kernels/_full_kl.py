@@ -10,7 +10,7 @@ from ._rows import exponent, part_blocks_of, plan, raised, read, read_parts, row
 
 
 @triton.jit
-def _rebased(total: tl.tensor, dot: tl.tensor, fall: tl.tensor, ref_fall: tl.tensor) -> tuple:
+def _rebased(total: tl.tensor, dot: tl.tensor, fall: tl.tensor, ref_fall: tl.tensor) -> tl.tuple:
     total *= tl.exp2(fall)
     return total, tl.where(total == 0, 0.0, dot * tl.exp2(fall) + total * (fall - ref_fall))
 
@@ -142,8 +142,21 @@ def full_kl_forward(
 ) -> None:
     rows, count, arguments, options = plan(logits, ref)
     parts = stats.new_empty((rows, count, 5))
+    # Fused differently, the two sides' sums would round apart, and equal logits not give 0.
+    options["enable_fp_fusion"] = False
     launch(_sum_kl_parts, (rows, count), *arguments, mask, parts, scale, **options)
-    launch(_finish_kl_rows, (rows,), parts, count, mask, scale, kl, stats, num_warps=1)
+    launch(
+        _finish_kl_rows,
+        (rows,),
+        parts,
+        count,
+        mask,
+        scale,
+        kl,
+        stats,
+        num_warps=1,
+        enable_fp_fusion=False,
+    )
 
 
 def full_kl_backward(

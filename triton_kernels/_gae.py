@@ -18,7 +18,7 @@ from ._sequences import live_tokens, read, span
 @triton.jit
 def _compose(
     later_gain: tl.tensor, later_bias: tl.tensor, gain: tl.tensor, bias: tl.tensor
-) -> tuple:
+) -> tl.tuple:
     """A zero gain stops even a NaN."""
     return gain * later_gain, tl.where(gain == 0, bias, bias + gain * later_bias)
 

@@ -21,7 +21,7 @@ def members(
     start: tl.tensor,
     end: tl.tensor,
     BLOCK: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """A block of a group: rows, which exist, which count, and rewards.
 
     A row counts if its reward is finite and, given sequences' `sums`, it has a live token.
@@ -44,7 +44,7 @@ def moments(
     begin: tl.tensor,
     end: tl.tensor,
     BLOCK: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """Count, best, mean and std. Measured from the best, so equal rewards give exact 0."""
     zero = tl.zeros((), tl.float64)
     n, best, excess, squares = zero, zero - INFINITY, zero, zero

@@ -9,7 +9,7 @@ from ._objectives import LOG_RATIO_LIMIT
 
 
 @triton.jit
-def k3(x: tl.tensor) -> tuple:
+def k3(x: tl.tensor) -> tl.tuple:
     """exp(x) - x - 1 and its derivative in the log-prob."""
     held = clamp(x, -LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
     near, series, growth = tl.abs(held) < 0.5, exp_remainder(held), tl.exp(held) - 1.0
@@ -25,7 +25,7 @@ def penalty(
     ESTIMATOR: tl.constexpr,
     STRAIGHT_THROUGH: tl.constexpr,
     RATIO_WEIGHTED: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """The KL term and its derivative, with d = l - l_old."""
     if ESTIMATOR == K1:
         value, slope = -x, tl.full(x.shape, 1.0, tl.float32)

@@ -35,7 +35,7 @@ def launch(function: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> 
         return
     # The interpreter's numpy would warn of the NaN and overflow in lanes that are masked anyway.
     with _gpu.made_current(args[0].device), np.errstate(all="ignore"):
-        function[grid](*args, **options)
+        function[grid](*args, **{"enable_fp_fusion": True, **options})
 
 
 def strided(*operands: Tensor | None) -> list[Any]:

@@ -27,7 +27,7 @@ def statistic(
 
 
 @triton.jit
-def objective(token: tuple, parameters: tuple, KIND: tl.constexpr) -> tuple:
+def objective(token: tl.tuple, parameters: tl.tuple, KIND: tl.constexpr) -> tl.tuple:
     """Returns value, slope, and the low, high and dual clip flags.
 
     `log_ratio` is the token's or the sequence's, clamped, and `free` says that it is within its

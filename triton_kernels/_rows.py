@@ -64,7 +64,7 @@ def row_offset(
 
 
 @triton.jit
-def part_blocks_of(blocks: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
+def part_blocks_of(blocks: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     first = tl.program_id(1) * blocks
     return first, tl.minimum(first + blocks, (WIDTH + BLOCK - 1) // BLOCK)
 
@@ -97,14 +97,16 @@ def exponent(y: tl.tensor, top: tl.tensor, scale2: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def raised(top: tl.tensor, candidates: tl.tensor, scale2: tl.tensor) -> tuple:
+def raised(top: tl.tensor, candidates: tl.tensor, scale2: tl.tensor) -> tl.tuple:
     """The new top, and by how much the exponents under the old one fall."""
     higher = tl.max(tl.maximum(top, candidates))
     return higher, at_least((top - higher) * scale2, LOWEST)
 
 
 @triton.jit
-def read_parts(parts: tl.tensor, count: tl.tensor, live: tl.tensor, FIELDS: tl.constexpr) -> tuple:
+def read_parts(
+    parts: tl.tensor, count: tl.tensor, live: tl.tensor, FIELDS: tl.constexpr
+) -> tl.tuple:
     """Pointers to the first field of each part of this program's row, and which of them exist."""
     index = tl.arange(0, MAX_PARTS)
     return parts + (tl.program_id(0).to(tl.int64) * count + index) * FIELDS, index < tl.where(

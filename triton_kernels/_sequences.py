@@ -10,7 +10,7 @@ SUMS = tl.constexpr(8)
 
 
 @triton.jit
-def span(cu_seqlens: tl.tensor, width: tl.tensor) -> tuple:
+def span(cu_seqlens: tl.tensor, width: tl.tensor) -> tl.tuple:
     """This program's row, its columns, its place in a contiguous output, and if its bounds are bad.
 
     Bounds that the host could not check are clamped, so nothing is touched out of range.
@@ -29,7 +29,7 @@ def span(cu_seqlens: tl.tensor, width: tl.tensor) -> tuple:
 
 @triton.jit
 def read(
-    base: tl.tensor, row_stride: tl.tensor, stride: tl.tensor, at: tuple, absent: tl.tensor
+    base: tl.tensor, row_stride: tl.tensor, stride: tl.tensor, at: tl.tuple, absent: tl.tensor
 ) -> tl.tensor:
     """An operand in fp32, or `absent` if there is none. `at` is row, columns and which to read."""
     row, columns, wanted = at
@@ -48,7 +48,7 @@ def live_tokens(
     row: tl.tensor,
     columns: tl.tensor,
     inside: tl.tensor,
-) -> tuple:
+) -> tl.tuple:
     """An `at` for `read` that leaves masked tokens unread, so that they come out as 0."""
     return row, columns, read(mask, row_stride, stride, (row, columns, inside), 1.0) != 0
 
@@ -59,13 +59,13 @@ def wide_sum(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_all(out: tl.tensor, values: tuple) -> None:
+def store_all(out: tl.tensor, values: tl.tuple) -> None:
     for i in tl.static_range(len(values)):
         tl.store(out + i, values[i])
 
 
 @triton.jit
-def add_up(sums: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tuple:
+def add_up(sums: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     """Each column's total, and its number of positive entries. See `field`."""
     columns = tl.arange(0, SUMS)[None, :]
     total = tl.zeros((BLOCK, SUMS), tl.float64)

@@ -63,15 +63,8 @@ def _sequence_pass(
         if REDUCTION == SEQ_MEAN_TOKEN_MEAN:
             share = zeros + (1.0 / length).to(tl.float32)
 
-    loss, tokens, lows, highs, duals, approx_kl, kls = (
-        zeros,
-        zeros,
-        zeros,
-        zeros,
-        zeros,
-        zeros,
-        zeros,
-    )
+    loss, tokens, approx_kl, kls = zeros, zeros, zeros, zeros
+    lows, highs, duals = zeros, zeros, zeros
     for start in range(begin, end, BLOCK):
         columns = start + tl.arange(0, BLOCK).to(tl.int64)
         at = live_tokens(mask, mask_row, mask_step, row, columns, columns < end)

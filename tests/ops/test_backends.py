@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import rlfuse
-from rlfuse import _native
-from rlfuse.backends import _reference, _select
+from rlfuse.backends import _compiled, _reference, _select
 
 
 def python(code, cwd):
@@ -61,18 +60,22 @@ def test_unknown_names_are_refused(monkeypatch):
         score()
 
 
-@pytest.mark.parametrize("name", ["cpu", "triton"])
+@pytest.mark.parametrize("name", ["cpu", "triton", "cuda"])
 def test_a_named_backend_that_cannot_run_raises(name):
     x = torch.zeros(2, device="meta")
     with rlfuse.use_backend(name), pytest.raises(RuntimeError, match="cannot run on meta"):
         rlfuse.token_kl(x, x)
 
 
-def test_a_gpu_without_triton_warns_once(monkeypatch):
+def test_a_gpu_without_triton_takes_cuda_or_warns_once(monkeypatch):
     assert rlfuse.active_backend("cuda") == "triton"
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    _select._automatic.cache_clear()
     try:
+        if _compiled.has_cuda():
+            _select._automatic.cache_clear()
+            assert rlfuse.active_backend("cuda") == "cuda"
+        monkeypatch.setattr(_compiled, "has_cuda", lambda: False)
+        _select._automatic.cache_clear()
         with pytest.warns(UserWarning, match=r"rlfuse\[gpu\]") as caught:
             assert [rlfuse.active_backend("cuda") for _ in range(2)] == ["reference"] * 2
         assert len(caught) == 1
@@ -81,7 +84,7 @@ def test_a_gpu_without_triton_warns_once(monkeypatch):
 
 
 def test_the_widest_instruction_set_is_the_default():
-    best = _native.usable_cpu_kernels()[-1][0]
+    best = _compiled.cpu_isa()
     capability = torch.backends.cpu.get_cpu_capability()
     assert best == {"AVX512": "avx512", "AVX2": "avx2"}.get(capability, "baseline")
 

@@ -10,99 +10,9 @@ from torch.utils.checkpoint import checkpoint
 import rlfuse
 from rlfuse.ops import _library
 from support.accuracy import assert_identical, assert_same, run
-from support.batches import HeadBatch, flatten
+from support.batches import HeadBatch
+from support.calls import DIFFERENTIABLE, LINEAR_OPS, OPS, call, leaf_of
 from support.counting import Work
-
-KL = rlfuse.KLPenalty(coef=0.1)
-ADPO = rlfuse.ADPO(beta_anchor_kl=0.1)
-
-
-def custom(t):
-    return -t.advantages * t.sequence_mean(t.ratio)
-
-
-def packed(x, b, **options):
-    flat = [y.flatten() for y in (x, b.old, b.advantages, b.mask)]
-    bounds = torch.arange(x.shape[0] + 1) * x.shape[1]
-    return flatten(rlfuse.policy_loss(*flat, cu_seqlens=bounds, **options))
-
-
-def both(scores):
-    return [scores.logprobs, scores.entropy]
-
-
-# Functions of a `[B, T]` or `[B, T, H]` leaf and a HeadBatch.
-TOKEN_OPS = {
-    "policy_loss": lambda x, h: flatten(
-        rlfuse.policy_loss(
-            x,
-            h.tokens.old,
-            h.tokens.advantages,
-            h.tokens.mask,
-            ref_logprobs=h.tokens.ref,
-            kl=rlfuse.KLPenalty(coef=0.1),
-            objective=rlfuse.PPO(dual_clip=3.0),
-            denominator=h.tokens.mask.sum(),
-        )
-    ),
-    "packed": lambda x, h: packed(x, h.tokens, objective=rlfuse.GSPO(), reduction="none"),
-    "custom": lambda x, h: flatten(
-        rlfuse.policy_loss(x, h.tokens.old, h.tokens.rewards, objective=custom)
-    ),
-    "packed custom": lambda x, h: packed(x, h.tokens, objective=custom),
-    "token_kl": lambda x, h: [rlfuse.token_kl(x, h.tokens.ref, h.tokens.mask)],
-    "value_loss": lambda x, h: flatten(
-        rlfuse.value_loss(x, h.tokens.ref, old_values=h.tokens.old, clip=0.2)
-    ),
-    "adpo_loss": lambda x, h: flatten(
-        rlfuse.adpo_loss(x, h.tokens.old, h.tokens.rewards, h.tokens.groups * 0, objective=ADPO)
-    ),
-}
-VOCABULARY_OPS = {
-    "token_logprobs": lambda x, h: both(
-        rlfuse.token_logprobs(
-            x[:, 1:], h.targets[:, 1:] % 16, h.tokens.mask[:, 1:], entropy=True, softcap=9.0
-        )
-    ),
-    "inplace": lambda x, h: [
-        rlfuse.token_logprobs(x * 2, h.targets % 16, inplace_backward=True).logprobs
-    ],
-    "full_kl": lambda x, h: [rlfuse.full_kl(x, h.hidden.flip(2), h.tokens.mask)],
-}
-LINEAR_OPS = {
-    "linear_logprobs": lambda x, h: both(
-        rlfuse.linear_logprobs(x, h.weight, h.targets, h.tokens.mask, bias=h.bias, entropy=True)
-    ),
-    "linear_policy_loss": lambda x, h: flatten(
-        rlfuse.linear_policy_loss(
-            x, h.weight, h.targets, h.tokens.old, h.tokens.rewards, h.tokens.mask
-        )
-    ),
-    "linear_adpo_loss": lambda x, h: flatten(
-        rlfuse.linear_adpo_loss(x, h.weight, h.targets, None, h.tokens.rewards, 3)
-    ),
-}
-CONSTANT_OPS = {
-    "group_advantages": lambda x, h: [
-        rlfuse.group_advantages(x[:, 0], h.tokens.groups * 0),
-        rlfuse.group_advantages(x[:, 0], 2),
-    ],
-    "robust_weights": lambda x, h: [rlfuse.robust_weights(x[:, 0], h.tokens.groups)],
-    "gae": lambda x, h: rlfuse.gae(x, h.tokens.ref, h.tokens.mask, gamma=0.9),
-    "shaping": lambda x, h: [
-        rlfuse.masked_whiten(x, h.tokens.mask),
-        rlfuse.kl_penalized_rewards(h.tokens.rewards, x, h.tokens.ref, h.tokens.mask, kl=KL),
-        rlfuse.importance_weights(x, h.tokens.old, h.tokens.mask).weights,
-    ],
-}
-DIFFERENTIABLE = TOKEN_OPS | VOCABULARY_OPS | LINEAR_OPS
-OPS = DIFFERENTIABLE | CONSTANT_OPS
-
-
-def call(name, **shape):
-    h = HeadBatch.random(**shape)
-    leaf = h.hidden if name in VOCABULARY_OPS | LINEAR_OPS else h.tokens.logprobs
-    return (lambda x: OPS[name](x, h)), leaf
 
 
 class Registered(TorchDispatchMode):
@@ -138,7 +48,7 @@ def test_traces_without_a_break_at_any_shape(name):
     compiled = torch.compile(OPS[name], fullgraph=True, backend="aot_eager")
     for shape in [(3, 4), (5, 7)]:
         h = HeadBatch.random(*shape)
-        leaf = h.hidden if name in VOCABULARY_OPS | LINEAR_OPS else h.tokens.logprobs
+        leaf = leaf_of(name, h)
         expected = run(lambda x, h=h: OPS[name](x, h), leaf)
         assert_same(run(lambda x, h=h: compiled(x, h), leaf), expected)
 
@@ -229,9 +139,7 @@ def test_runs_on_a_device_whose_values_cannot_be_read(name):
     tokens = h.tokens.map(lambda x: x.to("meta"), lambda x: x.to("meta"))
     h = HeadBatch(*(x.to("meta") for x in (h.hidden, h.weight, h.bias, h.targets)), tokens)
     with torch.device("meta"):
-        outputs = run(
-            lambda x: OPS[name](x, h), h.hidden if name in VOCABULARY_OPS else tokens.logprobs
-        )
+        outputs = run(lambda x: OPS[name](x, h), leaf_of(name, h))
     assert [x.shape for x in outputs] == [x.shape for x in run(*call(name))]
 
 

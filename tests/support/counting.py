@@ -8,12 +8,13 @@ _SYNCING = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equa
 
 
 class Work(TorchDispatchMode):
-    """Records multiply-adds, ops whose result the host must wait for, and new allocations."""
+    """Records multiply-adds, ops that would launch or sync on a GPU, and new allocations."""
 
     def __init__(self):
         super().__init__()
         self.multiply_adds = 0
         self.syncs = 0
+        self.launches = []
         self.allocations = []
 
     def __enter__(self):
@@ -40,6 +41,8 @@ class Work(TorchDispatchMode):
             x.dtype == torch.bool for x in _tensors(args[1:2])
         )
         self.syncs += name in _SYNCING or by_mask
+        if not (func.is_view or "empty" in name or name in ("set_", "lift_fresh")):
+            self.launches.append(name)
         known = {x.untyped_storage().data_ptr() for x in _tensors((args, kwargs))}
         for storage in (x.untyped_storage() for x in _tensors(out)):
             if storage.data_ptr() not in known and name != "set_":

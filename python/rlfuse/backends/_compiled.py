@@ -4,6 +4,7 @@
 """
 
 import functools
+import os
 from collections.abc import Sequence
 
 import torch
@@ -25,16 +26,22 @@ from rlfuse.backends._interface import (
     TokenInputs,
 )
 
+_CPU_KERNELS = dict(_native.usable_cpu_kernels())
+_FASTEST_ISA = list(_CPU_KERNELS)[-1]
 
-@functools.cache
-def cpu_backend(isa: str) -> Backend:
-    """The kernels for an instruction set, or for "" the fastest that this processor has."""
-    usable = dict(_native.usable_cpu_kernels())
-    if isa and isa not in usable:
+
+def cpu_isa() -> str:
+    isa = os.environ.get("RLFUSE_CPU_ISA") or _FASTEST_ISA
+    if isa not in _CPU_KERNELS:
+        usable = ", ".join(_CPU_KERNELS)
         raise ValueError(
-            f"RLFUSE_CPU_ISA must be one that this machine runs ({', '.join(usable)}), got {isa!r}"
+            f"RLFUSE_CPU_ISA must be one that this machine runs ({usable}), got {isa!r}"
         )
-    return CompiledBackend(usable[isa or list(usable)[-1]])
+    return isa
+
+
+def cpu_backend() -> Backend:
+    return CompiledBackend(_CPU_KERNELS[cpu_isa()])
 
 
 @functools.cache

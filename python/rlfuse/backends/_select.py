@@ -73,7 +73,7 @@ def _resolve(request: str, device_type: str) -> tuple[str, Backend]:
         raise RuntimeError(f"the {name} backend cannot run on {device_type} tensors")
     if name == "cuda":
         return name, _compiled.cuda_backend()
-    return name, _compiled.cpu_backend(os.environ.get("RLFUSE_CPU_ISA", ""))
+    return name, _compiled.cpu_backend()
 
 
 @functools.cache

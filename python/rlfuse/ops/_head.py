@@ -182,8 +182,9 @@ class Head:
             if self._mixed:
                 torch.mm(slopes, self._weight, out_dtype=self._work, out=part)
             else:
+                product = torch.empty_like(part)
                 for columns, weight in self._weight_tiles():
-                    torch.addmm(part, slopes[:, columns], weight, out=part)
+                    part += torch.mm(slopes[:, columns], weight, out=product)
             hidden_sum.view(-1, part.shape[1])[rows] = part if boost is None else part / boost
         if weight_sum.numel():
             hidden = self._gather(rows)

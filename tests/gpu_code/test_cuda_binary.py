@@ -1,0 +1,33 @@
+import shutil
+
+import pytest
+import torch
+
+from rlfuse import _native
+from rlfuse.backends import _compiled
+from support import binaries
+
+pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="built without nvcc")
+
+
+def test_holds_code_for_each_architecture_and_ptx():
+    assert {"sm_80.cubin", "sm_90.cubin", "sm_90.ptx"} <= binaries.images(_native.__file__)
+
+
+def test_no_kernel_spills():
+    kernels = binaries.spilled_bytes(_native.__file__)
+    assert len(kernels) > 80
+    assert [name for name, spilled in kernels if spilled] == []
+
+
+def test_vocabulary_loops_load_128_bits():
+    loops = [x for x in binaries.loads_128_bits_in_a_loop(_native.__file__) if "ward_rows" in x[0]]
+    assert len(loops) > 60
+    assert [name for name, wide in loops if not wide] == []
+
+
+@pytest.mark.skipif(shutil.which("nvidia-smi") is not None, reason="there is a driver")
+def test_without_a_driver_a_launch_is_an_error_not_a_crash():
+    groups = _compiled.Groups(torch.arange(2), torch.tensor([0, 2]))
+    with pytest.raises(RuntimeError, match="rlfuse could not select the GPU"):
+        _compiled.cuda_backend().group_advantages(torch.ones(2), groups, 0, 0.0, torch.ones(2))

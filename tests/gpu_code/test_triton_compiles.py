@@ -1,0 +1,36 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+VOCABULARY_LOOPS = {"_sum_parts", "_gradient", "_sum_kl_parts", "_kl_gradient"}
+
+
+@pytest.fixture(scope="module", params=["sm_80", "sm_90", "gfx942"])
+def report(request, tmp_path_factory):
+    env = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    env["TRITON_CACHE_DIR"] = str(tmp_path_factory.mktemp("triton"))
+    command = [sys.executable, "-m", "support.ahead_of_time", request.param]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[1], env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_every_kernel_compiles_without_a_spill(report):
+    assert sorted({kernel["name"] for kernel in report["kernels"]}) == report["declared"]
+    assert [kernel for kernel in report["kernels"] if kernel["spilled"]] == []
+
+
+def test_vocabulary_loops_load_128_bits(report):
+    loops = [kernel for kernel in report["real_vocabulary"] if kernel["name"] in VOCABULARY_LOOPS]
+    assert len(loops) == 3 * len(VOCABULARY_LOOPS)
+    assert [kernel for kernel in loops if not kernel["wide"]] == []
+
+
+def test_a_batch_of_a_new_shape_compiles_nothing(report):
+    assert report["compiled_for_new_shapes"] == []

@@ -1,0 +1,133 @@
+"""Compiles what the public ops would launch on a GPU, and prints a report as JSON.
+
+Run as `python -m support.ahead_of_time TARGET`, without TRITON_INTERPRET. Triton's own launch path
+binds and specialises the arguments. Only the driver is replaced, and nothing is run.
+"""
+
+import json
+import re
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction
+
+import rlfuse
+from rlfuse import triton_kernels
+from rlfuse.backends import _gpu
+from support import binaries
+from support.accuracy import run
+from support.batches import ESTIMATORS, OBJECTIVES, REDUCTIONS, Batch
+from support.calls import OPS, call
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+class AbsentDriver:
+    def __init__(self, target):
+        self.get_current_target = lambda: target
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def compile_instead_of_launching(target):
+    """Returns the dict in which each distinct compiled kernel will be put."""
+    compiled, launch = {}, JITFunction.run
+
+    def warm_up(self, *args, warmup, **options):
+        kernel = launch(self, *args, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    JITFunction.run = warm_up
+    triton_kernels.INTERPRETED = True  # So that the backend accepts CPU tensors.
+    _gpu.blocks_to_fill = lambda device: 8 * 132
+    return compiled
+
+
+def vocabulary_ops(rows, width, vocabulary, dtype, softcap=None):
+    logits = torch.zeros(rows, width + 1, vocabulary, dtype=dtype)[:, :-1]
+    targets = torch.zeros(rows, width, dtype=torch.long)
+    options = {"entropy": True, "softcap": softcap}
+    run(lambda x: rlfuse.token_logprobs(x, targets, **options).entropy, logits)
+    run(lambda x: rlfuse.full_kl(x, logits), logits)
+
+
+def every_formula():
+    b = Batch.random(3, 5, torch.bfloat16)
+    for i, objective in enumerate(OBJECTIVES.values()):
+        estimator = ESTIMATORS[i % len(ESTIMATORS)]
+        kl = rlfuse.KLPenalty(coef=0.1, estimator=estimator, ratio_weighted="+" not in estimator)
+        options = {"ref_logprobs": b.ref, "kl": kl, "token_weights": b.weights}
+        options |= {"objective": objective, "reduction": REDUCTIONS[i % len(REDUCTIONS)]}
+        rlfuse.policy_loss(
+            b.logprobs.requires_grad_(), b.old, b.advantages, b.mask.long(), **options
+        )
+    for estimator in ("dr_grpo", "rloo"):
+        rlfuse.group_advantages(b.rewards, b.groups, estimator=estimator)
+    flat, bounds = b.ref.flatten(), torch.tensor([0, 4, 9, 15], dtype=torch.int32)
+    rlfuse.gae(flat, flat, next_values=flat, terminated=flat > 0, truncated=flat, cu_seqlens=bounds)
+    adpo = rlfuse.ADPO(drop_all_failed_prompts=True, length_normalize=True)
+    options = {"objective": adpo, "cu_seqlens": bounds, "group_count": torch.tensor(2)}
+    run(lambda x: rlfuse.adpo_loss(x, None, b.rewards, 3, **options).loss, flat)
+
+
+def every_op(rows, width):
+    for name in OPS:
+        run(*call(name, rows=rows, width=width, size=256))
+    vocabulary_ops(rows, width, 8192, torch.bfloat16)
+
+
+def describe(kernel):
+    if "amdgcn" in kernel.asm:
+        code = kernel.asm["amdgcn"]
+        spilled = int(re.search(r"\.private_segment_fixed_size: *(\d+)", code)[1])
+        wide = "load_dwordx4" in code
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(kernel.asm["cubin"])
+            file.flush()
+            [(_, spilled)] = binaries.spilled_bytes(file.name)
+            wide = binaries.loads_128_bits_in_a_loop(file.name)[0][1]
+    return {"name": kernel.name, "spilled": spilled, "wide": wide}
+
+
+def main(target):
+    torch.manual_seed(0)
+    compiled = compile_instead_of_launching(TARGETS[target])
+    for dtype, softcap in [(torch.float32, None), (torch.bfloat16, None), (torch.float16, 30.0)]:
+        vocabulary_ops(2, 3, 151_936, dtype, softcap)
+    real_vocabulary = [describe(kernel) for kernel in compiled.values()]
+    vocabulary_ops(2, 3, 50_257, torch.bfloat16)
+    every_formula()
+    every_op(3, 4)
+    before = len(compiled)
+    for shape in [(1, 2), (2, 2), (16, 16), (17, 33), (32, 3), (5, 64)]:
+        every_op(*shape)
+    modules = [
+        module for name, module in sys.modules.items() if name.startswith(triton_kernels.__name__)
+    ]
+    declared = {
+        function.__name__
+        for module in modules
+        for function in vars(module).values()
+        if isinstance(function, JITFunction) and function.do_not_specialize
+    }
+    report = {
+        "declared": sorted(declared),
+        "kernels": [describe(kernel) for kernel in compiled.values()],
+        "real_vocabulary": real_vocabulary,
+        "compiled_for_new_shapes": [kernel.name for kernel in list(compiled.values())[before:]],
+    }
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    with rlfuse.use_backend("triton"):
+        main(sys.argv[1])
