@@ -5,7 +5,7 @@
 
 namespace rlfuse::RLFUSE_TARGET {
 
-constexpr int64_t kBlock = 1024;
+constexpr int64_t kBlock = 2048;
 // Independent accumulators hide latency, and keep each fp32 sum short.
 constexpr int kChains = 4;
 

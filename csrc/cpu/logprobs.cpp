@@ -51,6 +51,14 @@ void backward_row(const LogprobsBackward& a, int64_t row) {
   const Real target_x = splat(has_target ? to_float(x[target]) : 0);
   const Real nothing = splat(-0.0f);  // Adding -0 changes no float, so the compiler drops it.
   int64_t i = 0;
+  for (; i + kChains * kLanes <= width; i += kChains * kLanes) {
+    prefetch_next_block(x, i);
+    Real slopes[kChains];
+    for (int c = 0; c < kChains; ++c) {
+      slopes[c] = gradient.at<kCapped>(load(x + i + c * kLanes), nothing);
+    }
+    for (int c = 0; c < kChains; ++c) store(out + i + c * kLanes, slopes[c]);
+  }
   for (; i + kLanes <= width; i += kLanes) {
     store(out + i, gradient.at<kCapped>(load(x + i), nothing));
   }

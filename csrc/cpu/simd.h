@@ -38,12 +38,21 @@ RLFUSE_INLINE Real at_most(Real x, Real bound) { return RLFUSE_X86(min_ps)(bound
 
 using Packed = decltype(RLFUSE_X86(cvtps_ph)(Real{}, 0));
 RLFUSE_INLINE Bits widen(Shorts x) { return Bits(RLFUSE_X86(cvtepu16_epi32)(Packed(x))); }
+RLFUSE_INLINE Shorts narrow(Bits x) {
+#if RLFUSE_LANES == 8
+  return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)),
+                                 _mm256_extracti128_si256(__m256i(x), 1)));
+#else
+  return __builtin_convertvector(x, Shorts);
+#endif
+}
 RLFUSE_INLINE Real from_half(Shorts x) { return RLFUSE_X86(cvtph_ps)(Packed(x)); }
 RLFUSE_INLINE Shorts to_half(Real x) {
   return Shorts(RLFUSE_X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT));
 }
 #else
 RLFUSE_INLINE Bits widen(Shorts x) { return __builtin_convertvector(x, Bits); }
+RLFUSE_INLINE Shorts narrow(Bits x) { return __builtin_convertvector(x, Shorts); }
 
 RLFUSE_INLINE Real from_half(Shorts x) {
   const Bits bits = widen(x), magnitude = bits & 0x7fffu;
@@ -60,7 +69,7 @@ RLFUSE_INLINE Shorts to_half(Real x) {
   const Bits normal = (bits - (112u << 23) + 0xfffu + (bits >> 13 & 1u)) >> 13;
   const Bits special = size != size ? Bits{} + 0x7e00u : Bits{} + 0x7c00u;
   const Bits magnitude = size < 0x1p-14f ? subnormal : size < 65536.0f ? normal : special;
-  return __builtin_convertvector(magnitude | (Bits(x) >> 31) << 15, Shorts);
+  return narrow(magnitude | (Bits(x) >> 31) << 15);
 }
 #endif
 
@@ -87,7 +96,7 @@ RLFUSE_INLINE void store(Half* p, Real x) {
 
 RLFUSE_INLINE void store(BFloat16* p, Real x) {
   const Bits rounded = (Bits(x) + 0x7fffu + (Bits(x) >> 16 & 1u)) >> 16;
-  const Shorts bits = __builtin_convertvector(x != x ? Bits{} + 0x7fc0u : rounded, Shorts);
+  const Shorts bits = narrow(x != x ? Bits{} + 0x7fc0u : rounded);
   memcpy(p, &bits, sizeof bits);
 }
 

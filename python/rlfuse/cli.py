@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from rlfuse._doctor import doctor
 from rlfuse.data import read_tasks
 
 __all__ = ["main"]
@@ -23,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     arguments = _parser().parse_args(argv)
     try:
-        arguments.run(arguments)
+        return int(arguments.run(arguments) or 0)
     except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -33,7 +34,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("rlfuse: interrupted", file=sys.stderr)
         return 130
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -63,6 +63,10 @@ def _parser() -> argparse.ArgumentParser:
         "words", nargs="*", metavar="key=value", help="data.prompt_key, data.answer_key"
     )
     data.set_defaults(run=_data)
+
+    about = "list the backends, and check each usable one against the reference"
+    check = commands.add_parser("doctor", help=about, description=about.capitalize() + ".")
+    check.set_defaults(run=lambda _: not doctor())
     return parser
 
 

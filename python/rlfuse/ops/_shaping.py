@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlfuse.backends._reference.objectives import LOG_RATIO_LIMIT
-from rlfuse.backends._segments import grand_total
+from rlfuse.backends._segments import grand_total, row_sums
 from rlfuse.ops import _checks
 from rlfuse.ops._gae import discounted_returns
 from rlfuse.ops._layout import Layout
@@ -23,12 +23,19 @@ def masked_whiten(values: Tensor, mask: Tensor | None = None, *, eps: float = 1e
     layout = Layout("values", _checks.floats("values", values).detach(), mask, None)
     eps = _checks.number("eps", eps, least=0)
     sequences = layout.sequences()
-    x, count = sequences.read(layout.lead), sequences.live.sum()
-    # In fp64 the mean of equal fp32 values is exact. The second pass does the same for fp64.
-    centred = torch.where(sequences.live, x.double() - grand_total(x.double()) / count, 0)
-    centred = torch.where(sequences.live, centred - grand_total(centred) / count, 0)
-    spread = (grand_total(centred**2) / (count - 1).clamp(min=1) + eps).sqrt()
-    return layout.restore(torch.where(centred == 0, 0, centred / spread).to(x.dtype))
+    x, live = sequences.read(layout.lead), sequences.live
+
+    def total(y: Tensor) -> Tensor:
+        return grand_total(row_sums(y))
+
+    ones = live.to(x.dtype)
+    count = total(ones)
+    # The second pass takes out the first mean's rounding error, which leaves equal values at 0.
+    for _ in range(2):
+        x.addcmul_(ones, -total(x) / count)
+    variance = total(x * x) / (count - 1).clamp(min=1) + eps
+    x *= torch.where(variance == 0, 0, variance.rsqrt())
+    return layout.restore(torch.where(live, x, 0))
 
 
 def kl_penalized_rewards(
