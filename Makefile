@@ -9,6 +9,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
 MEASURED := benchmarks/results
 RESULTS ?= gpu-check.json
 
+CALLER_PATH := $(PATH)
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: install demo test test-main test-sanitized test-oldest-triton test-slow lint format
@@ -72,6 +73,7 @@ format: install
 	$(BIN)/clang-format -i $(NATIVE)
 
 bench: install
+	mkdir -p $(MEASURED)
 	$(BIN)/pytest benchmarks -q --benchmark-json=$(MEASURED)/speed.json
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest benchmarks -q --benchmark-json=$(MEASURED)/huge_pages.json \
 		-k '(logprobs-fp32 or logprobs-bf16 or linear) and not (thread or ten or padding)'
@@ -80,5 +82,6 @@ bench: install
 	$(BIN)/python benchmarks/report.py
 
 # Offline, with the packages that $(PYTHON) has. REHEARSE=1 runs it without a GPU.
+gpu-check: PATH := $(CALLER_PATH)
 gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py $(RESULTS) $(if $(REHEARSE),--rehearse)

@@ -1,0 +1,30 @@
+import importlib.metadata
+import os
+
+import torch
+
+from rlfuse.backends import _compiled
+
+PACKAGES = [
+    "rlfuse",
+    "torch",
+    "triton",
+    "verl",
+    "trl",
+    "liger_kernel",
+    "flash_attn",
+    "transformers",
+]
+
+
+def pytest_benchmark_update_machine_info(machine_info):
+    installed = {d.name.replace("-", "_"): d.version for d in importlib.metadata.distributions()}
+    del machine_info["node"]
+    machine_info["cpu"] = {key: machine_info["cpu"].get(key) for key in ("brand_raw", "count")}
+    machine_info.update(
+        gpu=torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        isa=_compiled.cpu_isa(),
+        threads=torch.get_num_threads(),
+        torch_huge_pages=os.environ.get("THP_MEM_ALLOC_ENABLE") == "1",
+        versions={name: installed[name] for name in PACKAGES if name in installed},
+    )

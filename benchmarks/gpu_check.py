@@ -1,0 +1,177 @@
+"""Everything that needs a GPU, offline, into one results file. Exits non-zero if a step fails.
+
+python benchmarks/gpu_check.py RESULTS.json [--rehearse]
+
+It uses the packages that this Python already has. `--rehearse` takes the same steps without a GPU,
+on tiny benchmarks and a few tests.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+GPU_SECONDS, REHEARSAL_SECONDS = 525, 1800
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+# The doctor's checks, on one backend and device.
+DOCTOR = "import sys, rlfuse._doctor as d; sys.exit('; '.join(d.find_problems(*sys.argv[1:])) or 0)"
+
+
+class Check:
+    """Runs steps within one time limit. The file is rewritten after each, so none is lost."""
+
+    def __init__(self, results: Path, scratch: Path, seconds: float) -> None:
+        self.results, self.scratch = results, scratch
+        self.deadline = time.monotonic() + seconds
+        self.environment = {
+            **os.environ,
+            "PYTHONPATH": str(scratch / "site"),
+            "HF_HUB_OFFLINE": "1",
+        }
+        gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+        self.report: dict[str, Any] = {
+            "version": 1,
+            "gpu": gpu,
+            "torch": torch.__version__,
+            "steps": {},
+        }
+
+    def run(self, name: str, command: list[Any], share: float, **environment: str) -> bool:
+        """`share` is the part of the time left that this step may take."""
+        start, log = time.monotonic(), self.scratch / f"{name}.log"
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                command,
+                cwd=self.scratch,
+                env=self.environment | environment,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+            try:
+                status = "failed" if process.wait(share * (self.deadline - start)) else "passed"
+            except subprocess.TimeoutExpired:
+                status = "out of time"
+                # Interrupted, pytest still reports what it has.
+                process.send_signal(signal.SIGINT)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(5)
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        step = {"seconds": round(time.monotonic() - start), "output": log.read_text()[-20_000:]}
+        with contextlib.suppress(OSError, ValueError):
+            step["results"] = json.loads((self.scratch / f"{name}.json").read_text())
+        self.note(name, status, **step)
+        return status == "passed"
+
+    def note(self, name: str, status: str, **details: Any) -> None:
+        self.report["steps"][name] = {"status": status, **details}
+        print(f"{name}: {status}", flush=True)
+        if status in ("failed", "out of time"):
+            print(details["output"][-3000:], flush=True)
+
+    def save(self) -> None:
+        self.results.write_text(json.dumps(self.report, indent=1) + "\n")
+
+
+def sanitize(check: Check, tool: str, rehearse: bool) -> None:
+    command = [sys.executable, "-c", DOCTOR, *(["cpu", "cpu"] if rehearse else ["cuda", "cuda"])]
+    if not rehearse:
+        if not shutil.which("compute-sanitizer"):
+            return check.note(tool, "skipped: compute-sanitizer is not installed")
+        options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=rlfuse"]
+        command = ["compute-sanitizer", *options, *command]
+    # Otherwise all tensors lie in a few large allocations, and an overrun goes unseen.
+    check.run(tool, command, 0.55, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+
+
+def suite(check: Check, rehearse: bool) -> None:
+    command = [*PYTEST, ROOT / "tests" / "ops", "-m", "triton or cuda"]
+    if importlib.util.find_spec("xdist"):  # Most of the time goes into compiling Triton kernels.
+        command += ["-n", str(min(12, os.cpu_count() or 1))]
+    check.run(
+        "tests", [*command, *(["-k", "hazards"] if rehearse else [])], 0.55, OMP_NUM_THREADS="1"
+    )
+
+
+def steps(check: Check, rehearse: bool) -> None:
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-index",
+        "--no-deps",
+        "--no-build-isolation",
+    ]
+    install += ["-C", f"cmake.define.RLFUSE_TESTING={rehearse}", "--target", "site"]
+    if not check.run("build", [*install, ROOT], 0.4):
+        return
+    with ThreadPoolExecutor(5) as pool:
+        started = [pool.submit(suite, check, rehearse)]
+        started += [
+            pool.submit(sanitize, check, tool, rehearse)
+            for tool in ("memcheck", "racecheck", "synccheck")
+        ]
+        started += [
+            pool.submit(check.run, "doctor", [sys.executable, "-m", "rlfuse", "doctor"], 0.55)
+        ]
+    for step in started:
+        step.result()
+    check.save()
+    benchmarks = [
+        *PYTEST,
+        ROOT / "benchmarks",
+        "--benchmark-json=benchmarks.json",
+        "--benchmark-quiet",
+    ]
+    check.run("benchmarks", benchmarks, 0.75)
+    check.save()
+    if importlib.util.find_spec("transformers"):
+        check.run("model", [sys.executable, ROOT / "benchmarks" / "model_step.py", "model.json"], 1)
+    else:
+        check.note("model", "skipped: transformers is not installed")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--rehearse", action="store_true")
+    arguments = parser.parse_args()
+    if not (arguments.rehearse or torch.cuda.is_available()):
+        parser.error("this torch sees no GPU; --rehearse runs without one")
+    with tempfile.TemporaryDirectory() as scratch:
+        check = Check(
+            arguments.results,
+            Path(scratch),
+            REHEARSAL_SECONDS if arguments.rehearse else GPU_SECONDS,
+        )
+        check.report["rehearsal"] = arguments.rehearse
+        if arguments.rehearse:
+            check.environment["RLFUSE_BENCH_TINY"] = "1"
+        check.save()
+        try:
+            steps(check, arguments.rehearse)
+        finally:
+            check.save()
+    return any(
+        step["status"] in ("failed", "out of time") for step in check.report["steps"].values()
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,60 @@
+"""Peak memory of the linear loss beyond its inputs and gradients, a process per contestant.
+
+python benchmarks/memory.py RESULTS.json
+"""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from works import linear
+from works.base import ON_GPU
+
+WORK = linear.WORKS["linear"]
+
+
+def _kibibytes(field: str) -> int:
+    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def peak_bytes(name: str, times: int) -> int:
+    inputs = linear.make_inputs(rows=times * linear.ROWS)
+    # Compilers, imports and BLAS's buffers are not the loss's.
+    WORK.run(name, inputs if times == 1 else linear.make_inputs())
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+    else:
+        Path("/proc/self/clear_refs").write_text("5")  # Resets this process's high-water mark.
+        before = _kibibytes("VmRSS") << 10
+    WORK.run(name, inputs)
+    peak = torch.cuda.max_memory_allocated() if ON_GPU else _kibibytes("VmHWM") << 10
+    return peak - before - sum(4 * leaf.numel() for leaf in inputs.leaves)
+
+
+def main(results: Path) -> None:
+    names = [name for name in WORK.contestants if not name.startswith("(")]
+    rows = []
+    for name, times in [(names[0], 10), *((name, 1) for name in names)]:
+        command = [sys.executable, __file__, "--one", name, str(times)]
+        output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+        if (peak := json.loads(output.splitlines()[-1])) is not None:
+            rows.append(
+                {"contestant": name, "tokens": times * linear.ROWS * linear.LENGTH, "bytes": peak}
+            )
+            print(rows[-1])
+    results.write_text(json.dumps(rows, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    if sys.argv[1] != "--one":
+        main(Path(sys.argv[1]))
+    else:
+        try:
+            print(peak_bytes(sys.argv[2], int(sys.argv[3])))
+        except ImportError:
+            print("null")
