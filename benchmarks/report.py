@@ -1,0 +1,125 @@
+"""Rewrites the tables and the plot in docs/benchmarks.md from benchmarks/results.
+
+python benchmarks/report.py
+"""
+
+import json
+import re
+import statistics
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+RESULTS = Path(__file__).parent / "results"
+DOCS = Path(__file__).parents[1] / "docs"
+
+Times = dict[str, float]
+
+
+def load(name: str) -> Any:
+    return json.loads((RESULTS / f"{name}.json").read_text())
+
+
+def races(run: Any) -> dict[str, Times]:
+    """Each work's median seconds by contestant. A peer keeps only its best setting."""
+    works: dict[str, Times] = {}
+    for entry in run["benchmarks"]:
+        info = entry["extra_info"]
+        works.setdefault(info["title"], {})[info["contestant"]] = entry["stats"]["median"]
+    for title, times in works.items():
+        best: dict[str, str] = {}
+        for name in sorted(times, key=times.__getitem__):
+            best.setdefault(name if name.startswith("(") else name.split(",")[0], name)
+        works[title] = {name: times[name] for name in times if name in best.values()}
+    return works
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{1000 * seconds:,.0f}" if seconds >= 0.1 else f"{1000 * seconds:.3g}"
+
+
+def speed_table(run: Any) -> str:
+    rows = []
+    for title, times in races(run).items():
+        ours = next(iter(times.values()))
+        for i, (name, seconds) in enumerate(times.items()):
+            rows.append(["" if i else title, name, milliseconds(seconds), f"{seconds / ours:.2f}"])
+    return table(["Work", "Contestant", "ms", "Over rlfuse's time"], rows)
+
+
+def memory_table() -> str:
+    rows = [
+        [x["contestant"], f"{x['tokens']:,}", f"{x['bytes'] / 1e6:,.0f}"] for x in load("memory")
+    ]
+    return table(["Contestant", "Tokens", "MB"], rows)
+
+
+def training_table() -> str:
+    cases: dict[str, list[float]] = {}
+    for row in load("training_step"):
+        cases.setdefault(row["case"], []).append(statistics.median(row["seconds"]))
+    rows = [[case, f"{a:.1f}", f"{b:.1f}", f"{b / a:.2f}"] for case, (a, b) in cases.items()]
+    return table(["Answers", "rlfuse, s", "TRL, s", "Ratio"], rows)
+
+
+def hardware(run: Any) -> str:
+    info = run["machine_info"]
+    return (
+        info["gpu"]
+        or f"{info['cpu']['brand_raw']}, {info['threads']} threads, {info['isa'].upper()}"
+    )
+
+
+def machine(run: Any) -> str:
+    versions = ", ".join(f"{name} {v}" for name, v in run["machine_info"]["versions"].items())
+    return f"Measured on {hardware(run)}, with {versions}."
+
+
+def plot(run: Any) -> None:
+    works = {title: times for title, times in races(run).items() if "forward only" not in title}
+    figure = Figure(figsize=(11, 1.7 * ((len(works) + 1) // 2)), layout="constrained")
+    figure.suptitle(f"Milliseconds, lower is better ({hardware(run)})")
+    for i, (title, times) in enumerate(works.items()):
+        racing = {name: seconds for name, seconds in times.items() if not name.startswith("(")}
+        axes = figure.add_subplot((len(works) + 1) // 2, 2, i + 1)
+        colours = ["tab:blue" if name.startswith("rlfuse") else "silver" for name in racing]
+        bars = axes.barh(
+            [name.split(",")[0] for name in racing], list(racing.values()), color=colours
+        )
+        axes.bar_label(bars, [milliseconds(seconds) for seconds in racing.values()], padding=3)
+        axes.set_title(title.replace("`", ""), fontsize=10, loc="left")
+        axes.set_xticks([])
+        axes.margins(x=0.15)
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(DOCS / "benchmarks.png", dpi=90)
+
+
+def main() -> None:
+    speed = load("speed")
+    parts = {
+        "machine": machine(speed),
+        "speed": speed_table(speed),
+        "huge pages": speed_table(load("huge_pages")),
+        "memory": memory_table(),
+        "training": training_table(),
+    }
+    page = DOCS / "benchmarks.md"
+    pattern = r"<!-- ([a-z ]+) -->\n.*?<!-- /\1 -->"
+    filled = re.sub(
+        pattern,
+        lambda m: f"<!-- {m[1]} -->\n{parts[m[1]]}\n<!-- /{m[1]} -->",
+        page.read_text(),
+        flags=re.DOTALL,
+    )
+    page.write_text(filled)
+    plot(speed)
+
+
+if __name__ == "__main__":
+    main()
