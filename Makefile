@@ -11,10 +11,11 @@ export PATH := $(abspath $(BIN)):$(PATH)
 
 install: $(VENV)/.rlfuse
 
-$(VENV)/.dependencies: pyproject.toml constraints.txt
+$(VENV)/.dependencies: pyproject.toml constraints.txt tests/hosts.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -c constraints.txt pip
-	$(BIN)/python -m pip install --quiet -c constraints.txt --group build --group dev
+	$(BIN)/python -m pip install --quiet -c constraints.txt --group build --group dev --group hosts
+	$(BIN)/python -m pip install --quiet -c constraints.txt --no-deps -r tests/hosts.txt
 	touch $@
 
 $(VENV)/.rlfuse: $(VENV)/.dependencies CMakeLists.txt $(NATIVE) $(FOLDERS)

@@ -1,0 +1,1 @@
+"""Drop-ins for verl, TRL, Liger and OpenRLHF. Import the one that you need."""

@@ -1,0 +1,1 @@
+"""The verl plugin. There is nothing to import: verl loads it through its entry point."""

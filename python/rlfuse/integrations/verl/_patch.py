@@ -1,0 +1,125 @@
+"""Swap our ops in for the functions that verl calls directly."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlfuse import ops
+from rlfuse.integrations._seams import Host
+from rlfuse.integrations.verl._imports import when_imported
+
+SWITCH = "RLFUSE_VERL_PATCH"
+_KL_NAMES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
+
+
+def logprobs_from_logits(logits: Tensor, labels: Tensor, inplace_backward: bool = True) -> Tensor:
+    return ops.token_logprobs(logits, labels, inplace_backward=inplace_backward).logprobs
+
+
+def entropy_from_logits(logits: Tensor) -> Tensor:
+    any_target = logits.new_zeros(logits.shape[:-1], dtype=torch.long)
+    entropy = ops.token_logprobs(logits, any_target, entropy=True).entropy
+    assert entropy is not None
+    return entropy
+
+
+def entropy_from_logits_with_chunking(logits: Tensor, chunk_size: int = 2048) -> Tensor:
+    """`chunk_size` bounds the rows of verl's scratch, and the kernel has no scratch."""
+    return entropy_from_logits(logits)
+
+
+def kl_penalty(logprob: Tensor, ref_logprob: Tensor, kl_penalty: str) -> Tensor:
+    name = kl_penalty.removesuffix("+")
+    estimator = _KL_NAMES.get(name, name)
+    return ops.token_kl(
+        logprob.flatten(),
+        ref_logprob.expand_as(logprob).flatten(),
+        estimator=estimator + kl_penalty[len(name) :],
+        max_value=10.0 if estimator == "k3" else None,
+    ).view_as(logprob)
+
+
+def compute_gae_advantage_return(
+    token_level_rewards: Tensor, values: Tensor, response_mask: Tensor, gamma: float, lam: float
+) -> tuple[Tensor, Tensor]:
+    advantages, returns = ops.gae(
+        token_level_rewards, values, response_mask, gamma=float(gamma), lam=float(lam)
+    )
+    return ops.masked_whiten(advantages, response_mask), returns
+
+
+def _head_forward(
+    self: object,
+    hidden_states: Tensor,
+    vocab_weights: Tensor,
+    input_ids: Tensor,
+    temperature: float = 1.0,
+) -> tuple[Tensor, Tensor | None]:
+    scores = ops.linear_logprobs(
+        hidden_states, vocab_weights, input_ids, temperature=temperature, entropy=True
+    )
+    return scores.logprobs, scores.entropy
+
+
+def _patch_vocabulary(host: Host, module: ModuleType) -> None:
+    host.require(module, "logprobs_from_logits", "logits labels inplace_backward")
+    host.require(module, "entropy_from_logits", "logits")
+    host.require(module, "entropy_from_logits_with_chunking", "logits chunk_size")
+    for ours in (logprobs_from_logits, entropy_from_logits, entropy_from_logits_with_chunking):
+        _replace(module, ours)
+
+
+def _patch_algos(host: Host, module: ModuleType) -> None:
+    host.require(module, "kl_penalty", "logprob ref_logprob kl_penalty")
+    host.require(
+        module, "compute_gae_advantage_return", "token_level_rewards values response_mask gamma lam"
+    )
+    _replace(module, kl_penalty)
+    _replace(module, compute_gae_advantage_return)
+    module.ADV_ESTIMATOR_REGISTRY["gae"] = compute_gae_advantage_return
+
+
+def _patch_head(host: Host, module: ModuleType) -> None:
+    host.require(module, "FusedLinearForPPO", "", exact=False)
+    head = module.FusedLinearForPPO
+    host.require(head, "forward", "self hidden_states vocab_weights input_ids temperature")
+    head.forward = _head_forward
+
+
+def _patch_runtime_env(host: Host, module: ModuleType) -> None:
+    """Workers on a cluster that is already running don't inherit the driver's environment."""
+    host.require(module, "get_ppo_ray_runtime_env", "", exact=False)
+    theirs = module.get_ppo_ray_runtime_env
+
+    @functools.wraps(theirs)
+    def with_switch(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        env = theirs(*args, **kwargs)
+        return {**env, "env_vars": {**env["env_vars"], SWITCH: "1"}}
+
+    _replace(module, with_switch)
+
+
+def _replace(module: ModuleType, ours: Callable[..., Any]) -> None:
+    """Also in the modules of verl that have already bound the name by `from ... import`."""
+    theirs = getattr(module, ours.__name__)
+    for name, other in list(sys.modules.items()):
+        if name.startswith("verl.") and vars(other).get(ours.__name__) is theirs:
+            setattr(other, ours.__name__, ours)
+
+
+MODULES = {
+    "verl.utils.torch_functional": _patch_vocabulary,
+    "verl.utils.experimental.torch_functional": _patch_head,
+    "verl.trainer.ppo.core_algos": _patch_algos,
+    "verl.trainer.constants_ppo": _patch_runtime_env,
+}
+
+
+def install(host: Host) -> None:
+    for name, patch in MODULES.items():
+        when_imported(name, functools.partial(patch, host))
