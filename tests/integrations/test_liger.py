@@ -1,0 +1,118 @@
+import inspect
+
+import pytest
+import torch
+from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss as Original
+
+import rlfuse
+from rlfuse.integrations.liger import LigerFusedLinearGRPOLoss
+from support.host_batches import assert_same, grid, poisoned, token_batch
+
+CLIPPED = ["grpo", "bnpo", "dr_grpo", "dapo", "luspo"]
+KINDS = [
+    *grid(loss_type=CLIPPED, importance_sampling_level=["token", "sequence"]),
+    *grid(loss_type=["dapo"], importance_sampling_level=["token", "sequence"], delta=[1.1, 1.6]),
+    *grid(loss_type=["cispo"], epsilon_high=[0.2, 1.5]),
+    {"loss_type": "sapo", "sapo_temperature_pos": 0.7, "sapo_temperature_neg": 1.6},
+    {"loss_type": "vespo", "vespo_k_pos": 0.5, "vespo_lambda_neg": 0.7},
+]
+PENALTIES = [{"beta": 0.0}, *grid(beta=[0.3], use_bias_correction_kl=[False, True])]
+
+
+def make_inputs(padded=True):
+    b, generator = token_batch(), torch.Generator().manual_seed(1)
+    shapes = {"_input": (8, 9, 16), "lin_weight": (37, 16), "bias": (37,)}
+    inputs = {name: 0.5 * torch.randn(s, generator=generator) for name, s in shapes.items()}
+    targets = torch.randint(37, (8, 9), generator=generator)
+    hidden, weight, bias = inputs.values()
+    logprobs = rlfuse.linear_logprobs(hidden, weight, targets, bias=bias, temperature=0.8).logprobs
+    return inputs | {
+        "selected_token_ids": targets,
+        "attention_mask": (b.mask | (not padded)).float(),
+        "advantages": b.row_advantages[:, 0],
+        "old_per_token_logps": logprobs + b.old - b.logprobs,
+        "ref_per_token_logps": logprobs + b.other - b.logprobs,
+    }
+
+
+def run(cls, options, inputs):
+    leaves = {x: inputs[x].clone().requires_grad_() for x in ("_input", "lin_weight", "bias")}
+    module = cls(compiled=False, temperature=0.8, max_completion_length=11, **options)
+    loss, metrics = module(**inputs | leaves)
+    assert isinstance(metrics, tuple)
+    return loss, metrics, torch.autograd.grad(loss * 3, list(leaves.values()))
+
+
+def assert_agrees(options, inputs):
+    assert_same(
+        *(run(cls, options, inputs) for cls in (LigerFusedLinearGRPOLoss, Original)), options
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_loss_metrics_and_gradients_agree(kind):
+    inputs, weights = make_inputs(padded=kind["loss_type"] != "luspo"), token_batch().weights
+    ratios = [None, weights[:, 0], torch.where(inputs["attention_mask"] != 0, weights, 1)]
+    olds = [None, inputs["old_per_token_logps"]]
+    for penalty in PENALTIES:
+        for case in grid(old_per_token_logps=olds, vllm_is_ratio=ratios):
+            assert_agrees(kind | penalty, inputs | case)
+
+
+@pytest.mark.parametrize("count", [70, torch.tensor(70)])
+def test_num_items_in_batch(count):
+    assert_agrees({}, make_inputs() | {"num_items_in_batch": count})
+
+
+def test_reference_from_hidden_states():
+    inputs = make_inputs()
+    reference = {"ref_input": inputs["_input"] * 0.9, "ref_weight": inputs["lin_weight"]}
+    reference |= {"ref_bias": -inputs["bias"], "ref_per_token_logps": None}
+    assert_agrees({"beta": 0.5}, inputs | reference)
+    assert_agrees({"beta": 0.5, "use_ref_model": False}, inputs)
+
+
+@pytest.mark.parametrize("method", ["__init__", "forward"])
+def test_same_arguments(method):
+    ours, theirs = (
+        [(p.name, p.default) for p in inspect.signature(getattr(cls, method)).parameters.values()]
+        for cls in (LigerFusedLinearGRPOLoss, Original)
+    )
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("loss_type", ["dapo", "luspo", "vespo"])
+def test_padding_is_not_used(loss_type):
+    inputs = make_inputs() | {"vllm_is_ratio": token_batch().weights}
+    names = "old_per_token_logps", "ref_per_token_logps", "vllm_is_ratio"
+    dirty = inputs | {name: poisoned(inputs[name], inputs["attention_mask"]) for name in names}
+    options = {"loss_type": loss_type}
+    assert_same(*(run(LigerFusedLinearGRPOLoss, options, x) for x in (dirty, inputs)))
+    assert run(Original, options, dirty)[0].isnan()
+
+
+def test_padded_luspo_agrees_where_liger_leaves_padding_out():
+    options = {"loss_type": "luspo", "importance_sampling_level": "sequence", "beta": 0.0}
+    assert_agrees(options, make_inputs())
+
+
+def test_chunk_size_is_reported_as_unused():
+    with pytest.warns(UserWarning, match="chunk_size=4 is unused"):
+        LigerFusedLinearGRPOLoss(chunk_size=4)
+
+
+@pytest.mark.parametrize(
+    ("options", "inputs", "message"),
+    [
+        ({"loss_type": "ppo"}, {}, "loss_type must be one of"),
+        ({"loss_type": "dr_grpo"}, {}, "max_completion_length"),
+        ({"loss_type": "sapo", "importance_sampling_level": "sequence"}, {}, "must be 'token'"),
+        ({"delta": 0}, {}, "delta must be above 0"),
+        ({}, {"ref_per_token_logps": None}, "use_ref_model needs"),
+        ({}, {"vllm_is_ratio": torch.ones(3)}, "vllm_is_ratio must be"),
+        ({}, {"advantages": torch.ones(8, 9)}, r"advantages \[B\]"),
+    ],
+)
+def test_bad_input(options, inputs, message):
+    with pytest.raises(ValueError, match=message):
+        LigerFusedLinearGRPOLoss(**options)(**make_inputs() | inputs)
