@@ -1,0 +1,162 @@
+"""ADPO in TRL's loop.
+
+TRL shuffles a group's rows over micro-batches and ranks. So before each optimizer step the whole
+batch's gradient is found as per-token advantages, and each micro-batch applies its rows' share.
+"""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import TrainerCallback
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from rlfuse import ops
+from rlfuse.integrations.trl._adpo_config import ADPOConfig
+from rlfuse.integrations.trl._advantages import weighted_sum
+from rlfuse.integrations.trl._anchor import Anchor
+from rlfuse.integrations.trl._batch import Batch
+from rlfuse.integrations.trl._grpo import GRPOTrainer
+from rlfuse.integrations.trl._metrics import Tally
+from rlfuse.integrations.trl._obstacles import head_obstacle
+
+_ANCHOR_FILE = "adpo_anchor.pt"
+_METRICS = ("mean_tau", "kl_penalty", "dropped_prompts", "anchor_kl")
+
+
+class ADPOTrainer(GRPOTrainer):
+    """Anchored Direct Preference Optimization. Takes `GRPOTrainer`'s arguments and `ADPOConfig`."""
+
+    _name = "ADPO"
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: ADPOConfig | None = None,
+        *rest: Any,
+        **options: Any,
+    ) -> None:
+        args = ADPOConfig("ADPO") if args is None else args
+        if not isinstance(args, ADPOConfig):
+            raise TypeError(f"args must be an ADPOConfig, got {type(args).__name__}")
+        super().__init__(model, reward_funcs, args, *rest, **options)
+        self._refuse_obstacles({})
+        mode = args.anchor_update_mode
+        if self.is_fsdp_enabled and mode != "on_policy":
+            raise ValueError(f"anchor_update_mode must be 'on_policy' under FSDP, got {mode!r}")
+        self._anchor_kl = 0.0
+        self.add_callback(_UpdateAnchor(self))
+
+    @functools.cached_property
+    def _anchor(self) -> Anchor | None:
+        """Made at first use, after DDP has given every rank the same weights."""
+        args = self.args
+        if args.anchor_update_mode == "on_policy":
+            return None
+        return Anchor(self.model, args.anchor_update_mode, args.ema_alpha, args.kl_threshold)
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+        batch = super()._generate_and_score_completions(inputs)
+        self._refuse_obstacles(batch)
+        rewards = weighted_sum(self._all_rewards, self.reward_weights)
+        groups = torch.arange(len(rewards), device=rewards.device) // self._group_size
+        return {**batch, "rewards": self._own_rows(rewards), "groups": self._own_rows(groups)}
+
+    def _prepare_inputs(self, generation_batch: Any) -> dict[str, Any]:
+        inputs: dict[str, Any] = super()._prepare_inputs(generation_batch)
+        if not self.model.training:
+            self._find_gradient([inputs])
+        elif self._step % self.args.steps_per_generation == 0:
+            self._anchor_kl = self._find_gradient(self._buffered_inputs)
+        return inputs
+
+    @torch.no_grad()
+    def _find_gradient(self, micro_batches: list[dict[str, Any]]) -> float:
+        """Give each micro-batch its advantages and its share of the loss. Return `anchor_kl`."""
+        batches = [Batch.from_inputs(inputs) for inputs in micro_batches]
+        if self._anchor is not None:
+            with self._anchor.in_place_of_policy():
+                anchor = self._score(batches)
+            policy = self._score(batches)
+        elif "old_per_token_logps" in micro_batches[0]:
+            anchor = [inputs["old_per_token_logps"] for inputs in micro_batches]
+            policy = self._score(batches)
+        else:  # The policy is its own anchor, so the log-probs' values don't matter.
+            anchor = policy = [batch.live.float() for batch in batches]
+
+        gather = self.accelerator.gather
+        advantages, out = ops.adpo_advantages(
+            self._gather_tokens(policy),
+            self._gather_tokens(anchor),
+            gather(torch.cat([inputs["rewards"] for inputs in micro_batches])),
+            gather(torch.cat([inputs["groups"] for inputs in micro_batches])),
+            self._gather_tokens([batch.live.float() for batch in batches]),
+            objective=self.args._objective(),
+        )
+        shares = self._own_rows(advantages).split([len(batch.live) for batch in batches])
+        for inputs, batch, share in zip(micro_batches, batches, shares, strict=True):
+            inputs["advantages"] = share[:, : batch.live.shape[1]]
+            inputs["loss"] = out.loss / len(batches)
+        values = torch.stack([out.metrics[name] for name in _METRICS]).tolist()
+        metrics = {f"adpo/{name}": value for name, value in zip(_METRICS, values, strict=True)}
+        self._record(metrics)
+        return metrics["adpo/anchor_kl"]
+
+    def _compute_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+        batch = Batch.from_inputs(inputs)
+        with self.accelerator.autocast():
+            out = batch.policy_loss(
+                model,
+                None,
+                inputs["advantages"],
+                temperature=self.temperature,
+                objective=ops.Reinforce(),
+                denominator=1 / self.accelerator.num_processes,  # ranks' gradients are averaged
+            )
+        assert out.entropy is not None
+        tally = Tally(batch.live)
+        tally.mean("entropy", out.entropy)
+        self._record(tally.read(self.accelerator))
+        return inputs["loss"] + (out.loss - out.loss.detach())
+
+    def _score(self, batches: list[Batch]) -> list[Tensor]:
+        with self.accelerator.autocast():
+            return [batch.score(self.model, self.temperature).logprobs for batch in batches]
+
+    def _gather_tokens(self, parts: list[Tensor]) -> Tensor:
+        width = max(part.shape[1] for part in parts)
+        rows = torch.cat([nn.functional.pad(part, (0, width - part.shape[1])) for part in parts])
+        return self.accelerator.gather(self.accelerator.pad_across_processes(rows, dim=1))
+
+    def _refuse_obstacles(self, inputs: dict[str, Any]) -> None:
+        if reason := head_obstacle(self, inputs):
+            raise ValueError(f"ADPOTrainer needs rlfuse's head, which can't run with {reason}")
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        super()._save_checkpoint(model, trial)
+        if self._anchor is not None and self.args.should_save:
+            name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+            self._anchor.save(Path(self._get_output_dir(trial=trial), name, _ANCHOR_FILE))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is not None and self._anchor is not None:
+            path = Path(checkpoint, _ANCHOR_FILE)
+            if not path.exists():
+                raise ValueError(
+                    f"{checkpoint} holds no anchor, so it can't be resumed with "
+                    f"anchor_update_mode={self.args.anchor_update_mode!r}"
+                )
+            self._anchor.load(path)
+
+
+class _UpdateAnchor(TrainerCallback):
+    def __init__(self, trainer: ADPOTrainer) -> None:
+        self._trainer = trainer
+
+    def on_step_end(self, *_args: Any, **_kwargs: Any) -> None:
+        if self._trainer._anchor is not None:
+            self._trainer._anchor.after_step(self._trainer._anchor_kl)

@@ -1,0 +1,182 @@
+"""Our `_compute_loss` against TRL's, on the same micro-batch."""
+
+import warnings
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import pytest
+import torch
+import trl
+
+from rlfuse.integrations.trl import GRPOTrainer, _host
+from rlfuse.ops import _linear_policy_loss
+from support.host_batches import assert_same, grid, poisoned, token_batch
+from support.tiny_models import VOCAB, assert_same_gradients, gradients
+from support.trl_runs import make_trainer
+
+LEVELS = ["token", "sequence"]
+TYPES = ["grpo", "bnpo", "dr_grpo", "dapo", "luspo", "cispo", "sapo", "vespo"]
+VLLM_MODES = ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
+OFF_DEFAULT = {
+    "epsilon": 0.1,
+    "epsilon_high": 0.15,
+    "sapo_temperature_pos": 0.7,
+    "vespo_k_pos": 0.5,
+    "vespo_lambda_neg": 0.7,
+    "steps_per_generation": 3,
+}
+
+
+@pytest.fixture(scope="module")
+def trainers(checkpoint, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    pair = [
+        make_trainer(c, checkpoint, folder, **OFF_DEFAULT) for c in (GRPOTrainer, trl.GRPOTrainer)
+    ]
+    for trainer in pair:
+        trainer.current_gradient_accumulation_steps = 2
+    return pair
+
+
+@pytest.fixture(scope="module")
+def inputs(trainers):
+    b, generator = token_batch(), torch.Generator().manual_seed(0)
+    ids = torch.randint(4, VOCAB, (8, 14), generator=generator)
+    ids[:, :5] = ids[torch.arange(8) % 2, :5]
+    prompt_mask = (torch.arange(5) >= 2 * (torch.arange(8)[:, None] % 2)).long()
+    completion_mask = b.mask.flip(1).cumsum(1).flip(1).sign()
+    attention_mask = torch.cat([prompt_mask, completion_mask], 1)
+    with torch.no_grad():
+        theirs = trainers[1]
+        logprobs = theirs._get_per_token_logps_and_entropies(theirs.model, ids, attention_mask, 9)[
+            0
+        ]
+    sampled = logprobs + b.weights.log()
+    sampled[0, 1] = torch.nan
+    return {
+        "prompt_ids": ids[:, :5],
+        "prompt_mask": prompt_mask,
+        "completion_ids": ids[:, 5:],
+        "completion_mask": completion_mask,
+        "tool_mask": b.mask.long(),
+        "advantages": b.row_advantages[:, 0],
+        "num_items_in_batch": torch.tensor(101),
+        "old_per_token_logps": logprobs + 0.5 * (b.old - b.logprobs),
+        "ref_per_token_logps": logprobs + b.other - b.logprobs,
+        "sampling_per_token_logps": sampled,
+    }
+
+
+def run(trainer, inputs, training=True, **options):
+    """Options are set on a built trainer, which also lets `use_vllm` run with no vLLM."""
+    trainer.model.train(training)
+    metrics = trainer._metrics["train" if training else "eval"]
+    metrics.clear()
+    with ExitStack() as stack:
+        for name, value in options.items():
+            owner = trainer if hasattr(trainer, name) else trainer.args
+            stack.enter_context(patch.object(owner, name, value))
+        loss = trainer.compute_loss(trainer.model, inputs)
+    return loss.detach(), dict(metrics), gradients(trainer.model, loss)
+
+
+def assert_agrees(trainers, inputs, **options):
+    ours, theirs = (run(trainer, inputs, **options) for trainer in trainers)
+    assert_same(ours[:2], theirs[:2], options)
+    assert_same_gradients(ours[2], theirs[2])
+
+
+def on_and_off_policy(inputs):
+    return [inputs, {k: v for k, v in inputs.items() if k != "old_per_token_logps"}]
+
+
+def kind(loss_type, level):
+    cap = {"epsilon_high": 1.1} if loss_type == "cispo" else {}
+    return {"loss_type": loss_type, "importance_sampling_level": level, **cap}
+
+
+@pytest.mark.filterwarnings("error:rlfuse")
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("loss_type", TYPES)
+def test_loss_metrics_and_gradients_agree(trainers, inputs, loss_type, level):
+    penalties = [{"training": False}, *grid(beta=[0.3], use_bias_correction_kl=[True, False])]
+    for batch in on_and_off_policy(inputs):
+        for penalty in penalties:
+            assert_agrees(trainers, batch, **kind(loss_type, level), **penalty)
+
+
+@pytest.mark.filterwarnings("error:rlfuse")
+@pytest.mark.parametrize("mode", VLLM_MODES)
+@pytest.mark.parametrize("loss_type", ["grpo", "dapo", "cispo", "sapo", "vespo"])
+def test_vllm_correction(trainers, inputs, loss_type, mode):
+    if loss_type == "vespo":  # TRL allows it the token modes only
+        mode = mode.replace("sequence", "token")
+    options = {
+        "use_vllm": True,
+        "beta": 0.1,
+        "vllm_importance_sampling_mode": mode,
+        "vllm_importance_sampling_clip_min": 0.7 if loss_type == "dapo" else None,
+        "vllm_importance_sampling_clip_max": 1.3,
+    }
+    for batch in on_and_off_policy(inputs):
+        for level in LEVELS:
+            assert_agrees(trainers, batch, **kind(loss_type, level), **options)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize(
+    "options",
+    [{"delta": 1.05}, {"delta": 1.2}, {"loss_type": "cispo", "epsilon_high": 0.9}],
+    ids=str,
+)
+def test_caps(trainers, inputs, options, level):
+    assert_agrees(trainers, inputs, importance_sampling_level=level, **options)
+
+
+def test_per_token_advantages(trainers, inputs):
+    batch = inputs | {"advantages": token_batch().token_advantages}
+    assert_agrees(trainers, batch)
+    with pytest.warns(UserWarning, match="per-token advantages"):
+        assert_agrees(trainers, batch, importance_sampling_level="sequence")
+
+
+def test_the_default_loss_runs_inside_the_head(trainers, inputs):
+    with patch.object(_linear_policy_loss, "_op", wraps=_linear_policy_loss._op) as fused:
+        run(trainers[0], inputs, beta=0.1)
+    assert fused.call_count == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"top_entropy_quantile": 0.55}, "top_entropy_quantile"),
+        ({"off_policy_mask_threshold": 0.01}, "off_policy_mask_threshold"),
+        ({"entropy_coef": 0.2, "_entropy_bonus_enabled": True}, "entropy_coef"),
+        ({}, "sampling_mask"),
+    ],
+)
+def test_what_is_not_fused_runs_trl_and_says_so_once(trainers, inputs, options, reason):
+    if reason == "sampling_mask":
+        ids = inputs["completion_ids"]
+        inputs = inputs | {"sampling_mask": torch.stack([ids, ids - 1, ids - 2], -1)}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert_agrees(trainers, inputs, **options)
+    assert sum(f"can't fuse {reason}" in str(w.message) for w in caught) == 1
+
+
+def test_nan_under_the_mask_is_not_used(trainers, inputs):
+    names = "old_per_token_logps", "ref_per_token_logps"
+    dirty = inputs | {name: poisoned(inputs[name], inputs["tool_mask"]) for name in names}
+    assert_same(run(trainers[0], dirty, beta=0.1), run(trainers[0], inputs, beta=0.1))
+    assert run(trainers[1], dirty, beta=0.1)[0].isnan()
+
+
+def test_a_moved_seam_names_the_supported_versions(monkeypatch):
+    monkeypatch.setattr(trl, "__version__", "9.0.0")
+    with pytest.warns(UserWarning, match=r"losses of TRL 1\.20\.x"):
+        _host.check_trl()
+    monkeypatch.setattr(trl.GRPOTrainer, "_compute_loss", lambda self, batch: None)
+    with pytest.raises(ImportError, match=r"supports TRL 1\.20\.x.* 9\.0\.0 .*_compute_loss takes"):
+        _host.check_trl()

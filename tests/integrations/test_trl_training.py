@@ -1,0 +1,161 @@
+"""Whole seeded runs: GRPO against TRL's trainer, and ADPO against a plain whole-batch loop."""
+
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import trl
+from peft import LoraConfig
+
+from rlfuse.integrations.trl import ADPOConfig, ADPOTrainer, GRPOTrainer
+from support import trl_runs
+from support.tiny_models import save_checkpoint, tiny_model
+from support.trl_runs import check_adpo, check_grpo, digits, letters, make_trainer, train, weights
+
+LORA = LoraConfig(r=4, target_modules=["q_proj", "v_proj", "down_proj"], task_type="CAUSAL_LM")
+TWO_REWARDS = {"rewards": [letters, digits], "reward_weights": [1.0, 0.4]}
+RUNS = {
+    "defaults": {"activation_checkpointing": True},
+    "kl, reused": {"beta": 0.2, "num_iterations": 2, "epsilon": 0.02, "loss_type": "grpo"},
+    "lora": {"peft_config": LORA, "beta": 0.2, "activation_checkpointing": True},
+    "gspo, two steps a generation": {
+        "importance_sampling_level": "sequence",
+        "loss_type": "grpo",
+        "steps_per_generation": 4,
+        "scale_rewards": "batch",
+        **TWO_REWARDS,
+    },
+    "unscored and truncated rows": {
+        "rewards": digits,
+        "scale_rewards": "none",
+        "mask_truncated_completions": True,
+    },
+    "normalize then sum": {"multi_objective_aggregation": "normalize_then_sum", **TWO_REWARDS},
+}
+
+
+@pytest.mark.filterwarnings("error:rlfuse", "error:prompts run unshared")
+@pytest.mark.parametrize("name", RUNS)
+def test_three_sgd_steps_give_trls_weights_and_logs(checkpoint, tmp_path, name):
+    check_grpo(checkpoint, tmp_path, **RUNS[name])
+
+
+def test_a_router_loss_runs_trls_own_head(tmp_path):
+    checkpoint = save_checkpoint(tmp_path / "model", tiny_model("mixtral"))
+    with pytest.warns(UserWarning, match="router's auxiliary loss"):
+        check_grpo(checkpoint, tmp_path, router_aux_loss_coef=0.1, max_steps=1)
+
+
+def test_mixed_precision_follows_trl(checkpoint, tmp_path):
+    ours, theirs = (
+        train(make_trainer(cls, checkpoint, tmp_path, bf16=True, max_steps=1))[0]
+        for cls in (GRPOTrainer, trl.GRPOTrainer)
+    )
+    ours, theirs = (torch.cat([x.flatten() for x in run.values()]) for run in (ours, theirs))
+    assert (ours - theirs).norm() < 0.05 * theirs.norm()
+
+
+def test_equal_rewards_leave_the_weights_alone(checkpoint, tmp_path):
+    def constant(completions, **_):
+        return [0.35] * len(completions)
+
+    ours, theirs = (
+        train(make_trainer(cls, checkpoint, tmp_path, constant, num_generations=8, max_steps=1))[0]
+        for cls in (GRPOTrainer, trl.GRPOTrainer)
+    )
+    assert not any(change.any() for change in ours.values())
+    assert any(change.any() for change in theirs.values())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tau": 0.5, "activation_checkpointing": True},
+        {"num_iterations": 2, "beta_anchor_kl": 0.5},
+        {"anchor_update_mode": "fixed", "beta_anchor_kl": 0.5},
+        {"anchor_update_mode": "fixed", "peft_config": LORA},
+        {"anchor_update_mode": "ema", "ema_alpha": 0.6},
+    ],
+    ids=["on_policy", "on_policy, reused", "fixed", "fixed, lora", "ema"],
+)
+def test_adpo_is_the_whole_batch_update(checkpoint, tmp_path, options):
+    gaps = check_adpo(checkpoint, tmp_path, learning_rate=0.01, **options)
+    assert gaps[0] < 1e-5
+
+
+@pytest.mark.parametrize(("threshold", "renewed"), [(1e-3, True), (1e3, False)])
+def test_adpo_renews_its_anchor_after_a_full_window(checkpoint, tmp_path, threshold, renewed):
+    options = {"anchor_update_mode": "kl_triggered", "kl_threshold": threshold}
+    gaps = check_adpo(checkpoint, tmp_path, max_steps=12, learning_rate=0.002, **options)
+    assert [step for step, gap in enumerate(gaps) if gap == 0] == ([0, 10] if renewed else [0])
+
+
+def test_adpo_resumes_with_its_anchor(checkpoint, tmp_path):
+    def trainer(**options):
+        options = {"anchor_update_mode": "ema", "ema_alpha": 0.6, "learning_rate": 0.01} | options
+        return make_trainer(ADPOTrainer, checkpoint, tmp_path, **options)
+
+    whole = trainer(save_strategy="steps", save_steps=2)
+    whole.train()
+    resumed, saved = trainer(), tmp_path / "checkpoint-2"
+    resumed.train(resume_from_checkpoint=str(saved))
+    torch.testing.assert_close(weights(resumed.model), weights(whole.model))
+
+    (saved / "adpo_anchor.pt").unlink()
+    with pytest.raises(ValueError, match="holds no anchor"):
+        trainer().train(resume_from_checkpoint=str(saved))
+
+
+def test_adpo_evaluates(checkpoint, tmp_path):
+    trainer = make_trainer(ADPOTrainer, checkpoint, tmp_path, num_generations_eval=2)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(math.log(2))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"anchor_update_mode": "frozen"}, "anchor_update_mode must be one of"),
+        ({"tau": 0}, "tau"),
+        ({"anchor_update_mode": "ema", "ema_alpha": 2}, r"ema_alpha must be in \[0, 1\]"),
+        ({"ema_alpha": 0.5}, "ema_alpha needs anchor_update_mode='ema'"),
+        ({"beta": 0.1}, "beta=0.1 is an option of GRPO's loss"),
+        ({"loss_type": "grpo"}, "loss_type='grpo' is an option of GRPO's loss"),
+        ({"steps_per_generation": 4}, "whole groups"),
+        ({"cast_lm_head_to_fp32": True}, "can't run with cast_lm_head_to_fp32"),
+    ],
+)
+def test_adpo_refuses_bad_options(checkpoint, tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        make_trainer(ADPOTrainer, checkpoint, tmp_path, **options)
+
+
+def test_adpo_needs_its_config(checkpoint, tmp_path):
+    with pytest.raises(TypeError, match=f"must be an {ADPOConfig.__name__}, got GRPOConfig"):
+        ADPOTrainer(checkpoint, letters, trl.GRPOConfig(str(tmp_path), use_cpu=True))
+
+
+def test_two_ranks(checkpoint, tmp_path):
+    env = {
+        **os.environ,
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "MASTER_ADDR": "127.0.0.1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-m", "support.trl_runs", str(rank), checkpoint, tmp_path],
+            cwd=Path(trl_runs.__file__).parents[1],
+            env=env,
+        )
+        for rank in range(2)
+    ]
+    try:
+        assert [rank.wait(timeout=200) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()

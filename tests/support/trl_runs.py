@@ -1,0 +1,169 @@
+"""Small seeded TRL runs. Run as a module, this is one rank of two."""
+
+import copy
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+import trl
+from accelerate.utils import gather_object
+from datasets import Dataset
+from peft import get_peft_model
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM, TrainerCallback
+
+import rlfuse
+from rlfuse.integrations.trl import ADPOConfig, ADPOTrainer, GRPOTrainer
+from support.tiny_models import own_scores
+
+PROMPTS = ["1+1=", "What is 20+3?", "7*6", "Say a.", "abc", "12-4 is"]
+LEARNING_RATE = 0.05
+
+
+def letters(completions, **_):
+    return [sum(map(str.isalpha, text)) / 3 for text in completions]
+
+
+def digits(completions, **_):
+    return [None if "a" in text else float(sum(map(str.isdigit, text))) for text in completions]
+
+
+def make_trainer(cls, checkpoint, folder, rewards=letters, peft_config=None, **options):
+    config = ADPOConfig if issubclass(cls, ADPOTrainer) else trl.GRPOConfig
+    defaults = {
+        "use_cpu": True,
+        "bf16": False,
+        "report_to": "none",
+        "disable_tqdm": True,
+        "save_strategy": "no",
+        "logging_steps": 1,
+        "max_steps": 3,
+        "optim": "sgd",
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0.0,
+        "activation_checkpointing": False,
+        "per_device_train_batch_size": 4,
+        "per_device_eval_batch_size": 4,
+        "gradient_accumulation_steps": 2,
+        "num_generations": 4,
+        "max_completion_length": 6,
+        "temperature": 0.8,
+        "generation_kwargs": {"sequence_bias": [[[2], 2.5]]},  # answers of many lengths
+    }
+    data = Dataset.from_dict({"prompt": PROMPTS})
+    args = config(str(folder), **defaults | options)
+    return cls(checkpoint, rewards, args, data, data.select([0, 1]), peft_config=peft_config)
+
+
+def weights(model):
+    return {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
+
+
+def train(trainer, **options):
+    """The change in the weights, and the logged metrics less the timings."""
+    before = weights(trainer.model)
+    trainer.train(**options)
+    change = {name: p - before[name] for name, p in weights(trainer.model).items()}
+    steps = [log for log in trainer.state.log_history if "loss" in log]
+    return change, [{k: v for k, v in log.items() if "time" not in k} for log in steps]
+
+
+def assert_same_change(ours, theirs):
+    largest = max(x.abs().max() for x in theirs.values())
+    assert largest > 1e-3
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4 * largest)
+
+
+class Recorder(TrainerCallback):
+    """Keeps each optimizer step's rows, from every rank."""
+
+    def __init__(self, trainer):
+        self.trainer, self.steps = trainer, []
+        trainer.add_callback(self)
+
+    def on_step_end(self, *_, **__):
+        rows = [
+            (
+                batch["prompt_ids"][i][prompt != 0].tolist(),
+                batch["completion_ids"][i][m != 0].tolist(),
+            )
+            for batch in self.trainer._buffered_inputs
+            for i, (prompt, m) in enumerate(
+                zip(batch["prompt_mask"], batch["completion_mask"], strict=True)
+            )
+        ]
+        self.steps.append(gather_object(rows))
+
+
+def replay_adpo(trainer, model, steps):
+    """Plain whole-batch ADPO with SGD on recorded rows: the change, the losses, and `anchor_kl`."""
+    args, start = trainer.args, weights(model)
+    anchor, window, losses, gaps = copy.deepcopy(model), [], [], []
+    objective = rlfuse.ADPO(tau=args.tau, beta_anchor_kl=args.beta_anchor_kl)
+    for step, rows in enumerate(steps):
+        prompts, answers = zip(*rows, strict=True)
+        ids = pad_sequence([torch.tensor(p + a) for p, a in rows], batch_first=True)
+        column = torch.arange(ids.shape[1])
+        real = column < torch.tensor([[len(p + a)] for p, a in rows])
+        live = real & (column >= torch.tensor([[len(p)] for p in prompts]))
+        texts = trainer.processing_class.batch_decode(list(answers), skip_special_tokens=True)
+        if args.anchor_update_mode == "on_policy" and step % args.num_iterations == 0:
+            anchor = copy.deepcopy(model)
+        scores = [own_scores(m, ids, real, live, args.temperature)[0] for m in (model, anchor)]
+        groups = [tuple(p) for p in prompts]
+        out = rlfuse.adpo_loss(
+            *scores, torch.tensor(letters(texts)), groups, live, objective=objective
+        )
+        model.zero_grad()
+        out.loss.backward()
+        torch.optim.SGD(model.parameters(), args.learning_rate).step()
+        losses.append(out.loss.item())
+        gaps.append(out.metrics["anchor_kl"].item())
+        window = [*window, gaps[-1]][-10:]
+        if args.anchor_update_mode == "ema":
+            for a, p in zip(anchor.parameters(), model.parameters(), strict=True):
+                a.data = args.ema_alpha * a.data + (1 - args.ema_alpha) * p.data
+        full = args.anchor_update_mode == "kl_triggered" and len(window) == 10
+        if full and sum(window) / 10 > args.kl_threshold:
+            anchor, window = copy.deepcopy(model), []
+    return {name: p - start[name] for name, p in weights(model).items()}, losses, gaps
+
+
+def check_adpo(checkpoint, folder, **options):
+    """Returns each step's `anchor_kl`."""
+    trainer = make_trainer(ADPOTrainer, checkpoint, folder, **options)
+    model, recorder = AutoModelForCausalLM.from_pretrained(checkpoint), Recorder(trainer)
+    if options.get("peft_config"):
+        model = get_peft_model(model, options["peft_config"])
+        model.load_state_dict(trainer.model.state_dict())
+    change, logs = train(trainer)
+    expected, losses, gaps = replay_adpo(trainer, model, recorder.steps)
+    assert_same_change(change, expected)
+    logged = [[log[name] for log in logs] for name in ("loss", "adpo/anchor_kl")]
+    torch.testing.assert_close(logged, [losses, gaps], rtol=1e-3, atol=1e-4)
+    return logged[1]
+
+
+def check_grpo(checkpoint, folder, **options):
+    ours, theirs = (
+        train(make_trainer(cls, checkpoint, folder, **options))
+        for cls in (GRPOTrainer, trl.GRPOTrainer)
+    )
+    assert_same_change(ours[0], theirs[0])
+    torch.testing.assert_close(ours[1], theirs[1], rtol=1e-4, atol=1e-5)
+
+
+def main(rank, checkpoint, folder):
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    dist.init_process_group("gloo", f"file://{folder}/rendezvous", world_size=2, rank=int(rank))
+    # Six rows a rank, so that one group lies across both.
+    options = {"per_device_train_batch_size": 3, "ddp_backend": "gloo"}
+    check_grpo(checkpoint, folder, beta=0.1, num_iterations=2, epsilon=0.02, **options)
+    check_adpo(checkpoint, folder, anchor_update_mode="ema", ema_alpha=0.6, **options)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
