@@ -62,6 +62,15 @@ def test_no_mask(original):
     assert_same(run(PolicyLoss(), *args), run(original(), *args))
 
 
+def test_nothing_live(original):
+    b = token_batch()
+    args = b.logprobs, b.old, b.token_advantages, torch.zeros_like(b.mask)
+    loss, *_, gradient = run(PolicyLoss(), *args)
+    assert loss == 0
+    assert not gradient.any()
+    assert run(original(), *args)[0].isnan()
+
+
 @pytest.mark.parametrize("method", ["__init__", "forward"])
 def test_same_arguments(original, method):
     ours, theirs = (

@@ -11,7 +11,15 @@ import trl
 from rlfuse.integrations.trl import GRPOTrainer, _host
 from rlfuse.ops import _linear_policy_loss
 from support.host_batches import assert_same, grid, poisoned, token_batch
-from support.tiny_models import VOCAB, assert_same_gradients, gradients
+from support.tiny_models import (
+    VOCAB,
+    assert_same_gradients,
+    gradients,
+    grouped_batch,
+    own_scores,
+    save_checkpoint,
+    tiny_model,
+)
 from support.trl_runs import make_trainer
 
 LEVELS = ["token", "sequence"]
@@ -140,9 +148,10 @@ def test_per_token_advantages(trainers, inputs):
         assert_agrees(trainers, batch, importance_sampling_level="sequence")
 
 
-def test_the_default_loss_runs_inside_the_head(trainers, inputs):
+@pytest.mark.parametrize("use_vllm", [False, True])
+def test_the_default_loss_runs_inside_the_head(trainers, inputs, use_vllm):
     with patch.object(_linear_policy_loss, "_op", wraps=_linear_policy_loss._op) as fused:
-        run(trainers[0], inputs, beta=0.1)
+        run(trainers[0], inputs, beta=0.1, use_vllm=use_vllm)
     assert fused.call_count == 1
 
 
@@ -173,7 +182,24 @@ def test_nan_under_the_mask_is_not_used(trainers, inputs):
     assert run(trainers[1], dirty, beta=0.1)[0].isnan()
 
 
+def test_left_padding_does_not_shift_learned_positions(tmp_path):
+    model, (ids, masks, _, _) = tiny_model("gpt2"), grouped_batch()
+    checkpoint = save_checkpoint(tmp_path, model)
+
+    def scores(cls):
+        trainer = make_trainer(cls, checkpoint, tmp_path)
+        rows = trainer.model.eval(), ids, masks["attention_mask"]
+        return trainer._get_per_token_logps_and_entropies(*rows, 4)[0]
+
+    expected = own_scores(model, ids, **masks, temperature=0.8)[0][:, -4:]
+    assert_same(scores(GRPOTrainer), expected)
+    assert (scores(trl.GRPOTrainer) - expected).abs().max() > 0.1
+
+
 def test_a_moved_seam_names_the_supported_versions(monkeypatch):
+    monkeypatch.setattr(trl, "__version__", "1.17.1")
+    with pytest.raises(ImportError, match=r"supports TRL 1\.20\.x.* 1\.17\.1"):
+        _host.check_trl()
     monkeypatch.setattr(trl, "__version__", "9.0.0")
     with pytest.warns(UserWarning, match=r"losses of TRL 1\.20\.x"):
         _host.check_trl()

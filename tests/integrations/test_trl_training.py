@@ -50,6 +50,12 @@ def test_a_router_loss_runs_trls_own_head(tmp_path):
         check_grpo(checkpoint, tmp_path, router_aux_loss_coef=0.1, max_steps=1)
 
 
+def test_adaptive_entropy_runs_trls_own_loss(checkpoint, tmp_path):
+    options = {"use_adaptive_entropy": True, "entropy_coef": 0.1, "entropy_target": 9.0}
+    with pytest.warns(UserWarning, match="use_adaptive_entropy"):
+        check_grpo(checkpoint, tmp_path, **options)
+
+
 def test_mixed_precision_follows_trl(checkpoint, tmp_path):
     ours, theirs = (
         train(make_trainer(cls, checkpoint, tmp_path, bf16=True, max_steps=1))[0]

@@ -30,7 +30,8 @@ def calls():
     def differentiated(function, x):
         leaf = x.clone().requires_grad_()
         out = function(leaf * 1)
-        return out.detach(), torch.autograd.grad(out, leaf, torch.rand_like(out))
+        out.backward(torch.rand_like(out))
+        return out.detach(), leaf.grad
 
     def head():
         out = forward_with_torch_backend(model, ids.view(2, 10), temperature=0.7, return_dict=True)

@@ -10,10 +10,6 @@ class Host:
     installed: str
     supported: str  # a minor version, such as "1.20"
 
-    @property
-    def is_supported(self) -> bool:
-        return self.installed.split(".")[:2] == self.supported.split(".")
-
     def moved(self, what: str) -> ImportError:
         return ImportError(
             f"rlfuse supports {self.name} {self.supported}.x, and in the installed {self.name} "

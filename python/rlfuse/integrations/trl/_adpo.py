@@ -6,7 +6,7 @@ batch's gradient is found as per-token advantages, and each micro-batch applies 
 
 import functools
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,10 @@ _METRICS = ("mean_tau", "kl_penalty", "dropped_prompts", "anchor_kl")
 class ADPOTrainer(GRPOTrainer):
     """Anchored Direct Preference Optimization. Takes `GRPOTrainer`'s arguments and `ADPOConfig`."""
 
+    # For the model card.
     _name = "ADPO"
+    _tag_names: ClassVar = ["trl", "adpo"]
+    _paper: ClassVar = {"title": "Anchored Direct Preference Optimization", "id": "2510.18913"}
 
     def __init__(
         self,

@@ -12,7 +12,9 @@ from rlfuse.integrations.trl._metrics import Tally
 _MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 
 
-def sampler_ratio(trainer: Any, old: Tensor, sampled: Tensor, live: Tensor, tally: Tally) -> Tensor:
+def sampler_ratio(
+    trainer: Any, old: Tensor, inputs: dict[str, Any], live: Tensor, tally: Tally
+) -> Tensor:
     """The weights, `[B, T]` or `[B, 1]`. TRL's metrics of them go to `tally`."""
     mode = trainer.vllm_importance_sampling_mode
     if mode not in _MODES:
@@ -20,6 +22,7 @@ def sampler_ratio(trainer: Any, old: Tensor, sampled: Tensor, live: Tensor, tall
     low, high = trainer.vllm_importance_sampling_clip_min, trainer.vllm_importance_sampling_clip_max
     low, high = 0.0 if low is None else low, math.inf if high is None else high
 
+    sampled = inputs["sampling_per_token_logps"]
     known = live & ~sampled.isnan()
     gap = torch.where(known, old - sampled, 0)
     raw = (row_sum(gap, live) if mode.startswith("sequence") else gap).exp()

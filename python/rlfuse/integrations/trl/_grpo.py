@@ -81,16 +81,18 @@ class GRPOTrainer(trl.GRPOTrainer):
         corrected = self.use_vllm and self.vllm_importance_sampling_correction
         correction = None
         with self.accelerator.autocast():
-            if corrected:
-                # The weights may need this pass's log-probs, so the loss comes after the head.
+            if corrected and (old is None or kind.name == "vespo"):
+                # The weights need this pass's log-probs, so the loss comes after the head.
                 scores = batch.score(model, self.temperature, entropy=True)
                 logprobs, entropy = scores.logprobs.detach(), scores.entropy
-                base, sampled = logprobs if old is None else old, inputs["sampling_per_token_logps"]
-                correction = sampler_ratio(self, base, sampled, live, tally)
-                options.update(kind.objective(live, correction, old is None))
+                base = logprobs if old is None else old
+                correction = sampler_ratio(self, base, inputs, live, tally)
+                options.update(kind.objective(live, correction, on_policy=old is None))
                 out = ops.policy_loss(scores.logprobs, old, advantages, live, **options)
             else:
-                options.update(kind.objective(live, None, old is None))
+                if corrected and old is not None:
+                    correction = sampler_ratio(self, old, inputs, live, tally)
+                options.update(kind.objective(live, correction, on_policy=old is None))
                 out = batch.policy_loss(
                     model, old, advantages, temperature=self.temperature, **options
                 )
