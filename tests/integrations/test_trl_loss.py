@@ -198,11 +198,11 @@ def test_left_padding_does_not_shift_learned_positions(tmp_path):
 
 def test_a_moved_seam_names_the_supported_versions(monkeypatch):
     monkeypatch.setattr(trl, "__version__", "1.17.1")
-    with pytest.raises(ImportError, match=r"supports TRL 1\.20\.x.* 1\.17\.1"):
+    with pytest.raises(ImportError, match=r"supports TRL 1\.20.* 1\.17\.1"):
         _host.check_trl()
     monkeypatch.setattr(trl, "__version__", "9.0.0")
-    with pytest.warns(UserWarning, match=r"losses of TRL 1\.20\.x"):
+    with pytest.warns(UserWarning, match=r"losses of TRL 1\.20"):
         _host.check_trl()
     monkeypatch.setattr(trl.GRPOTrainer, "_compute_loss", lambda self, batch: None)
-    with pytest.raises(ImportError, match=r"supports TRL 1\.20\.x.* 9\.0\.0 .*_compute_loss takes"):
+    with pytest.raises(ImportError, match=r"supports TRL 1\.20.* 9\.0\.0 .*_compute_loss takes"):
         _host.check_trl()

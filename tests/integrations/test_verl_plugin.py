@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import subprocess
 import sys
@@ -53,7 +54,7 @@ import rlfuse.integrations.verl._plugin
 import verl.trainer.ppo.core_algos
 """
     last_line = python("-c", script).stderr.splitlines()[-1]
-    assert last_line.startswith("ImportError: rlfuse supports verl 0.9.x")
+    assert last_line.startswith("ImportError: rlfuse supports verl 0.9.1")
     assert "logprobs_from_logits takes (logits, labels, mask)" in last_line
 
 
@@ -66,8 +67,14 @@ def test_a_moved_seam_fails_our_names_only_when_they_are_used():
     )
     _plugin._register(algos)
     for name in ("rlfuse_vanilla", "rlfuse_grpo"):
-        with pytest.raises(ImportError, match=r"supports verl 0\.9\.x.*takes \(batch, config\)"):
+        with pytest.raises(ImportError, match=r"supports verl 0\.9\.1.*takes \(batch, config\)"):
             registered[name](batch=None)
+
+
+def test_an_older_verl_is_refused(monkeypatch):
+    monkeypatch.setattr(_plugin, "_HOST", dataclasses.replace(_plugin._HOST, installed="0.9.0"))
+    with pytest.raises(ImportError, match=r"supports verl 0\.9\.1, .* 0\.9\.0"):
+        _plugin._refusal(core_algos)()
 
 
 def test_a_mistyped_switch_is_an_error(monkeypatch):

@@ -1,6 +1,7 @@
 """Check that a host still has the functions that an adapter replaces or calls."""
 
 import inspect
+import re
 from dataclasses import dataclass
 
 
@@ -8,11 +9,20 @@ from dataclasses import dataclass
 class Host:
     name: str
     installed: str
-    supported: str  # a minor version, such as "1.20"
+    supported: str  # the tested release, which is also the oldest that we follow
+
+    @property
+    def is_newer(self) -> bool:
+        """By more than a patch release."""
+        return _release(self.installed)[:2] > _release(self.supported)[:2]
+
+    def require_version(self) -> None:
+        if _release(self.installed) < _release(self.supported):
+            raise self.moved("the losses are defined differently")
 
     def moved(self, what: str) -> ImportError:
         return ImportError(
-            f"rlfuse supports {self.name} {self.supported}.x, and in the installed {self.name} "
+            f"rlfuse supports {self.name} {self.supported}, and in the installed {self.name} "
             f"{self.installed} {what}"
         )
 
@@ -25,3 +35,7 @@ class Host:
         expected, found = parameters.split(), list(inspect.signature(function).parameters)
         if (found if exact else found[: len(expected)]) != expected:
             raise self.moved(f"{path} takes ({', '.join(found)}), not ({', '.join(expected)})")
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]

@@ -26,18 +26,15 @@ def check_trl() -> None:
     if find_spec("trl") is None:
         raise ImportError(f"rlfuse.integrations.trl needs TRL: pip install 'trl=={_SUPPORTED}.*'")
     import trl
-    from packaging.version import Version
 
     host = Host("TRL", trl.__version__, _SUPPORTED)
-    installed, supported = (Version(v).release[:2] for v in (host.installed, _SUPPORTED))
-    if installed < supported:
-        raise host.moved("GRPOTrainer builds its batches and its loss differently")
+    host.require_version()
     host.require(trl, "GRPOTrainer", "", exact=False)
     for name, parameters in _METHODS.items():
         host.require(trl.GRPOTrainer, name, parameters)
-    if installed > supported:
+    if host.is_newer:
         warnings.warn(
-            f"rlfuse follows the losses of TRL {_SUPPORTED}.x, which may differ from those of the "
+            f"rlfuse follows the losses of TRL {_SUPPORTED}, which may differ from those of the "
             f"installed TRL {host.installed}",
             stacklevel=2,
         )

@@ -15,7 +15,7 @@ from rlfuse.integrations.verl._imports import when_imported
 from rlfuse.integrations.verl._losses import LOSSES
 
 _ALGOS = "verl.trainer.ppo.core_algos"
-_HOST = Host("verl", verl.__version__, supported="0.9")
+_HOST = Host("verl", verl.__version__, supported="0.9.1")
 _log = logging.getLogger("rlfuse")
 
 
@@ -36,6 +36,7 @@ def _register(algos: ModuleType) -> None:
 
 def _refusal(algos: ModuleType) -> Any:
     try:
+        _HOST.require_version()
         _HOST.require(
             algos,
             "compute_policy_loss_vanilla",
@@ -79,6 +80,7 @@ def _install() -> None:
     if switch not in ("0", "1"):
         raise ValueError(f"{_patch.SWITCH} must be 0 or 1, got {switch!r}")
     if switch == "1":
+        _HOST.require_version()
         for name in _patch.MODULES:
             _require_module(name)
         _patch.install(_HOST)
