@@ -64,6 +64,14 @@ def test_num_items_in_batch(count):
     assert_agrees({}, make_inputs() | {"num_items_in_batch": count})
 
 
+@pytest.mark.parametrize("count", [None, 70])
+def test_tokens_are_counted_over_ranks(monkeypatch, count):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda x, op=None: x.add_(17))
+    assert_agrees({}, make_inputs() | {"num_items_in_batch": count})
+
+
 def test_reference_from_hidden_states():
     inputs = make_inputs()
     reference = {"ref_input": inputs["_input"] * 0.9, "ref_weight": inputs["lin_weight"]}

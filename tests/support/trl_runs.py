@@ -7,6 +7,7 @@ import sys
 import torch
 import torch.distributed as dist
 import trl
+from accelerate import PartialState
 from accelerate.utils import gather_object
 from datasets import Dataset
 from peft import get_peft_model
@@ -162,6 +163,7 @@ def main(rank, checkpoint, folder):
     options = {"per_device_train_batch_size": 3, "ddp_backend": "gloo"}
     check_grpo(checkpoint, folder, beta=0.1, num_iterations=2, epsilon=0.02, **options)
     check_adpo(checkpoint, folder, anchor_update_mode="ema", ema_alpha=0.6, **options)
+    assert PartialState().num_processes == 2
     dist.destroy_process_group()
 
 
