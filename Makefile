@@ -24,7 +24,7 @@ $(VENV)/.dependencies: pyproject.toml constraints.txt tests/hosts.txt
 	touch $@
 
 $(VENV)/.rlfuse: $(VENV)/.dependencies CMakeLists.txt $(NATIVE) $(FOLDERS)
-	$(BIN)/python -m pip install --quiet -c constraints.txt --no-build-isolation \
+	$(BIN)/python -m pip install --quiet -c constraints.txt --no-build-isolation --no-warn-conflicts \
 		-C build-dir=$(VENV)/build -C cmake.define.RLFUSE_TESTING=ON --editable '.[gpu,train]'
 	touch $@
 
