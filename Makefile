@@ -17,14 +17,15 @@ export PATH := $(abspath $(BIN)):$(PATH)
 
 install: $(VENV)/.rlfuse
 
-$(VENV)/.dependencies: pyproject.toml constraints.txt
+$(VENV)/.dependencies: pyproject.toml constraints.txt tests/hosts.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -c constraints.txt pip
-	$(BIN)/python -m pip install --quiet -c constraints.txt --group build --group dev
+	$(BIN)/python -m pip install --quiet -c constraints.txt --group build --group dev --group hosts
+	$(BIN)/python -m pip install --quiet -c constraints.txt --no-deps -r tests/hosts.txt
 	touch $@
 
 $(VENV)/.rlfuse: $(VENV)/.dependencies CMakeLists.txt $(NATIVE) $(FOLDERS)
-	$(BIN)/python -m pip install --quiet -c constraints.txt --no-build-isolation \
+	$(BIN)/python -m pip install --quiet -c constraints.txt --no-build-isolation --no-warn-conflicts \
 		-C build-dir=$(VENV)/build -C cmake.define.RLFUSE_TESTING=ON --editable '.[gpu,train]'
 	touch $@
 
