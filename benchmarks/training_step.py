@@ -4,6 +4,7 @@ python benchmarks/training_step.py RESULTS.json
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,8 @@ import time
 import zlib
 from pathlib import Path
 from typing import Any
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, ANSWERS, LR = 4, 8, 1e-5
