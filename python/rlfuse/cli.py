@@ -44,9 +44,9 @@ def _parser() -> argparse.ArgumentParser:
 
     train = commands.add_parser(
         "train",
-        help="train a model with GRPO",
+        help="train a model with GRPO or ADPO",
         usage="rlfuse train [CONFIG.yaml] [key=value ...]",
-        description="Train a model with GRPO. With no arguments, a small model learns arithmetic.",
+        description="Train a model. With no arguments, a small model learns arithmetic.",
         epilog=_TRAIN_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -1,3 +1,5 @@
+import shlex
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,8 @@ from verl.trainer.ppo.ray_trainer import compute_advantage
 from verl.workers.config import ActorConfig
 
 import rlfuse
+from rlfuse.train._config import AlgorithmConfig
+from rlfuse.train._settings import build_config, read_settings
 from support.host_batches import assert_same, grid, poisoned, token_batch
 
 NAMES = ["grpo", "rloo", "reinforce_plus_plus", "reinforce_plus_plus_baseline"]
@@ -81,7 +85,7 @@ def test_adpo_gradient_survives_reordering_and_splitting(options):
     ("options", "message"),
     [
         ({"anchor_update_mode": "ema"}, r"anchor_update_mode=ema .*trl\.ADPOTrainer"),
-        ({"beta_anchor_kl": 0.1}, r"beta_anchor_kl .*trl\.ADPOTrainer"),
+        ({"beta_anchor_kl": 0.1}, r"beta_anchor_kl has no effect on-policy"),
         ({"tua": 1}, "takes tau, .* got tua"),
     ],
 )
@@ -89,3 +93,13 @@ def test_adpo_refuses_what_it_cannot_do(options, message):
     b = token_batch()
     with pytest.raises(ValueError, match=message):
         estimate("rlfuse_adpo", b.token_advantages, b.mask, adpo=options)
+
+
+def test_another_anchor_gets_the_command_that_trains_with_it():
+    b, options = token_batch(), {"anchor_update_mode": "ema", "tau": 0.4, "ema_alpha": 0.9}
+    with pytest.raises(ValueError, match="rlfuse train") as error:
+        estimate("rlfuse_adpo", b.token_advantages, b.mask, adpo=options)
+    words = shlex.split(str(error.value).splitlines()[-1])[2:]
+    assert build_config(read_settings(None, words)).algorithm == AlgorithmConfig(
+        name="adpo", **options
+    )

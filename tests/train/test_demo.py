@@ -31,6 +31,13 @@ def test_the_demo_learns_arithmetic(tmp_path):
         assert label in out
 
 
+def test_adpo_learns_arithmetic(tmp_path):
+    _, metrics = train(tmp_path, "algorithm.name=adpo", "algorithm.anchor_update_mode=ema")
+    assert metrics[0]["adpo/anchor_kl"] == 0
+    assert metrics[0]["reward/mean"] < 0.5
+    assert fmean(step["reward/mean"] for step in metrics[-5:]) >= 0.7
+
+
 @pytest.mark.skipif(not GSM8K.is_file(), reason="needs GSM8K in ../shared/data")
 def test_gsm8k_gets_its_own_reward_and_room_to_answer(tmp_path):
     out, (step,) = train(tmp_path, f"data.train={GSM8K}", "train.steps=1", "data.val_size=2")

@@ -1,3 +1,4 @@
+import copy
 import json
 import math
 
@@ -7,8 +8,9 @@ import torch
 from rlfuse.data import Task
 from rlfuse.rollout._checkpoint import load_model
 from rlfuse.rollout._records import Group, Trajectory
-from rlfuse.train._config import TrainConfig
-from rlfuse.train._learner import GRPOLearner
+from rlfuse.train._config import AlgorithmConfig, TrainConfig
+from rlfuse.train._learner import PolicyLearner
+from support import oracle
 from support.tiny_models import assert_same_gradients, gradients, save_checkpoint, tiny_model
 
 TASK = Task(prompt=({"role": "user", "content": "the same prompt"},))
@@ -20,8 +22,9 @@ def checkpoint(tmp_path_factory):
     return save_checkpoint(tmp_path_factory.mktemp("model"))
 
 
-def learner(path, temperature=1.0, **options):
-    return GRPOLearner(path, TrainConfig(**options), temperature=temperature, device="cpu")
+def learner(path, temperature=1.0, algorithm=None, **options):
+    configs = TrainConfig(**options), algorithm or AlgorithmConfig()
+    return PolicyLearner(path, *configs, temperature=temperature, device="cpu")
 
 
 def group(*rewards):
@@ -64,6 +67,58 @@ def test_the_gradient_is_plain_grpos_however_the_batch_is_split(checkpoint, micr
     update = ours.update(groups)
     assert_same_gradients({n: p.grad for n, p in ours._model.named_parameters()}, expected)
     assert update.grad_norm == pytest.approx(torch.nn.utils.get_total_norm(expected.values()))
+
+
+def padded_logprobs(model, answers):
+    rows = []
+    for answer in answers:
+        ids = torch.tensor(answer.tokens)
+        logits = model(ids[None]).logits[0, len(PROMPT) - 1 : -1]
+        rows.append(oracle.token_logprobs(logits, ids[len(PROMPT) :], temperature=0.7)[0])
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+
+@pytest.mark.parametrize(
+    ("anchor", "updates"),
+    [
+        ({"anchor_update_mode": "on_policy"}, 12),
+        ({"anchor_update_mode": "fixed", "beta_anchor_kl": 0.3}, 0),
+        ({"anchor_update_mode": "ema", "ema_alpha": 0.75}, 12),
+        ({"anchor_update_mode": "kl_triggered", "kl_threshold": 1e-4}, 1),
+    ],
+    ids=["on_policy", "fixed", "ema", "kl_triggered"],
+)
+def test_adpo_follows_its_anchor_with_groups_split_across_micro_batches(
+    checkpoint, anchor, updates
+):
+    config = AlgorithmConfig(name="adpo", tau=0.5, **anchor)
+    ours = learner(checkpoint, 0.7, config, micro_batch_tokens=16, max_grad_norm=math.inf, lr=1e-4)
+    groups = [group(1, 0, 0, 0.5), group(1, 1), group(0, math.nan, 2)]
+    answers = [answer for one in groups for answer in one.trajectories]
+    rewards, ids = (
+        torch.tensor([x.reward for x in answers]),
+        torch.tensor([0] * 4 + [1] * 2 + [2] * 3),
+    )
+    frozen = copy.deepcopy(ours._model)
+    for step in range(1, 13):
+        model = copy.deepcopy(ours._model)
+        logprobs, anchored = (
+            padded_logprobs(model, answers),
+            padded_logprobs(frozen, answers).detach(),
+        )
+        expected = oracle.adpo_loss(
+            logprobs, anchored, rewards, ids, anchored != 0, objective=config.adpo()
+        )
+        update = ours.update(groups)
+        assert step > 1 or update.metrics["adpo/anchor_kl"] == 0
+        assert update.loss == pytest.approx(expected.loss.item(), rel=1e-4)
+        ours_gradients = {name: p.grad for name, p in ours._model.named_parameters()}
+        assert_same_gradients(ours_gradients, gradients(model, expected.loss))
+
+        moves = {"on_policy": 1.0, "fixed": 0.0, "ema": 0.25, "kl_triggered": float(step == 10)}
+        for old, new in zip(frozen.parameters(), ours._model.parameters(), strict=True):
+            old.data.lerp_(new.data, moves[config.anchor_update_mode])
+    assert update.metrics["adpo/anchor_updates"] == updates
 
 
 def test_the_gradient_is_clipped(checkpoint):

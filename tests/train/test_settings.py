@@ -48,7 +48,8 @@ def test_text_stays_text():
         ("rollout.temperature=0", "rollout.temperature must be above 0"),
         ("rollout.top_p=1.5", "rollout.top_p must be above 0 and at most 1"),
         ("rollout.stop=", "rollout.stop must be a list of texts"),
-        ("algorithm.name=ppo", "algorithm.name must be grpo, got 'ppo'"),
+        ("algorithm.name=ppo", "algorithm.name must be grpo or adpo, got 'ppo'"),
+        ("algorithm.tau=0.5", "algorithm.tau needs algorithm.name=adpo"),
         ("algorithm.num_generations=1", "must be at least 2"),
         ("reward.kwargs=3", "reward.kwargs can't be 3"),
         ("model.path=${nowhere}", "model.path"),
@@ -73,7 +74,7 @@ def test_a_bad_file_is_explained(tmp_path, content, message):
 def test_the_manual_lists_exactly_the_keys_that_exist():
     manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
     assert set(
-        re.findall(r"^\| `(\w+\.\w+)` \|", manual.split("## Keys")[1].split("\n## ")[0], re.M)
+        re.findall(r"^\| `(\w+\.\w+)` \|", manual.split("## Keys")[1].split("## Tasks")[0], re.M)
     ) == set(_TYPES)
 
 

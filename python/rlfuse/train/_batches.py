@@ -14,7 +14,7 @@ from rlfuse.rollout._records import Trajectory
 class Row:
     trajectory: Trajectory
     group: int
-    advantage: float
+    advantages: Sequence[float] = ()  # one per token, once they are known
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,8 @@ class MicroBatch:
     input_ids: Tensor  # [B, T], padded on the right
     loss_mask: Tensor  # [B, T]
     sampler_logprobs: Tensor  # [B, T]
-    advantages: Tensor  # [B, 1]
+    advantages: Tensor  # [B, T]
+    lengths: list[int]
     groups: list[int]
 
 
@@ -49,6 +50,7 @@ def _collate(rows: Sequence[Row], device: str) -> MicroBatch:
         input_ids=padded([row.trajectory.tokens for row in rows]),
         loss_mask=padded([row.trajectory.sampled for row in rows]),
         sampler_logprobs=padded([row.trajectory.logprobs for row in rows]),
-        advantages=padded([[row.advantage] for row in rows]),
+        advantages=padded([row.advantages for row in rows]),
+        lengths=[len(row.trajectory.tokens) for row in rows],
         groups=[row.group for row in rows],
     )

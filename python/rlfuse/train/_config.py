@@ -1,10 +1,12 @@
 """Every config key, with its default and its range. The defaults are the arithmetic demo."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from rlfuse.data._arithmetic import ARITHMETIC
+from rlfuse.models._anchor import EMA_ALPHA, KL_THRESHOLD, check_anchor
+from rlfuse.ops import ADPO
 
 
 @dataclass
@@ -25,6 +27,32 @@ class DataConfig:
 class AlgorithmConfig:
     name: str = "grpo"
     num_generations: int = 8
+    # The rest are ADPO's.
+    tau: float = ADPO.tau
+    beta_reward: float = ADPO.beta_reward
+    use_adaptive_tau: bool = ADPO.use_adaptive_tau
+    adaptive_tau_alpha: float = ADPO.adaptive_tau_alpha
+    adaptive_tau_min: float = ADPO.adaptive_tau_min
+    beta_anchor_kl: float = ADPO.beta_anchor_kl
+    drop_all_failed_prompts: bool = ADPO.drop_all_failed_prompts
+    length_normalize: bool = ADPO.length_normalize
+    anchor_update_mode: str = "on_policy"
+    ema_alpha: float = EMA_ALPHA
+    kl_threshold: float = KL_THRESHOLD
+
+    def adpo(self) -> ADPO:
+        return ADPO(**{key.name: getattr(self, key.name) for key in fields(ADPO)})
+
+    def check(self) -> None:
+        """Each message begins with its key's name."""
+        for key in fields(self):
+            is_shared = key.name in ("name", "num_generations")
+            if self.name != "adpo" and not is_shared and getattr(self, key.name) != key.default:
+                raise ValueError(f"{key.name} needs algorithm.name=adpo, got {self.name!r}")
+        self.adpo()
+        check_anchor(self.anchor_update_mode, self.ema_alpha, self.kl_threshold)
+        if self.beta_anchor_kl and self.anchor_update_mode == "on_policy":
+            raise ValueError("beta_anchor_kl needs an anchor_update_mode other than 'on_policy'")
 
 
 @dataclass
@@ -81,8 +109,8 @@ RANGES = {
     "data.train": _NOT_EMPTY,
     "data.val": _NOT_EMPTY,
     "data.val_size": _at_least(1),
-    "algorithm.name": (lambda name: name == "grpo", "grpo"),
-    "algorithm.num_generations": (lambda n: n >= 2, "at least 2, as GRPO compares answers"),
+    "algorithm.name": (lambda name: name in ("grpo", "adpo"), "grpo or adpo"),
+    "algorithm.num_generations": (lambda n: n >= 2, "at least 2, as answers are compared"),
     "rollout.max_new_tokens": _at_least(1),
     "rollout.temperature": _POSITIVE,
     "rollout.top_p": (lambda p: 0 < p <= 1, "above 0 and at most 1"),

@@ -75,9 +75,10 @@ def fit(
     )
     with closing(Display(plan)) as display:
         display.say(
-            f"Training {settings.model.path} with GRPO on {len(train):,} tasks, reward "
-            f"{scorer.name}: {plan.steps} steps of {plan.prompts_per_step} prompts x "
-            f"{plan.group_size} answers of up to {plan.sampling.max_new_tokens} tokens"
+            f"Training {settings.model.path} with {settings.algorithm.name.upper()} on "
+            f"{len(train):,} tasks, reward {scorer.name}: {plan.steps} steps of "
+            f"{plan.prompts_per_step} prompts x {plan.group_size} answers of up to "
+            f"{plan.sampling.max_new_tokens} tokens"
         )
         return _train(settings, plan, scorer, display)
 
@@ -98,13 +99,15 @@ def _train(config: Config, plan: Plan, reward: Reward, display: Display) -> Resu
     from rlfuse.rollout._single_turn import SingleTurnWorker
     from rlfuse.train._actors import start_actors
     from rlfuse.train._cluster import ray_cluster
-    from rlfuse.train._learner import GRPOLearner
+    from rlfuse.train._learner import PolicyLearner
     from rlfuse.train._preflight import check_prompts, locate_model
 
     path = locate_model(config.model.path)
     check_prompts(path, plan)
     make_worker = partial(SingleTurnWorker, path, reward, batch_size=config.rollout.batch_size)
-    make_learner = partial(GRPOLearner, path, config.train, temperature=plan.sampling.temperature)
+    make_learner = partial(
+        PolicyLearner, path, config.train, config.algorithm, temperature=plan.sampling.temperature
+    )
     with (
         ray_cluster(),
         start_actors(make_worker, make_learner, config.rollout.workers) as (workers, learner),

@@ -1,28 +1,37 @@
-"""The GRPO learner: one on-policy AdamW step per batch of groups."""
+"""The learner: one on-policy AdamW step per batch of groups."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from rlfuse import active_backend, group_advantages, models
+from rlfuse import active_backend, models
 from rlfuse.rollout._checkpoint import load_model, load_tokenizer
 from rlfuse.rollout._records import Group, Weights
+from rlfuse.train._algorithms import make_algorithm
 from rlfuse.train._batches import Row, micro_batches
-from rlfuse.train._config import TrainConfig
+from rlfuse.train._config import AlgorithmConfig, TrainConfig
 from rlfuse.train._records import Update
 
 
-class GRPOLearner:
+class PolicyLearner:
     def __init__(
-        self, model_path: str, config: TrainConfig, *, temperature: float, device: str
+        self,
+        model_path: str,
+        config: TrainConfig,
+        algorithm: AlgorithmConfig,
+        *,
+        temperature: float,
+        device: str,
     ) -> None:
         self._config = config
         self._temperature = temperature
         self._device = device
         self._tokenizer = load_tokenizer(model_path)
         self._model = load_model(model_path, device)
+        self._algorithm = make_algorithm(algorithm, self._model)
         self._parameters = [p for p in self._model.parameters() if p.requires_grad]
         for parameter in self._parameters:
             # AdamW passes over a missing gradient, but a zero one still applies its momentum.
@@ -32,10 +41,15 @@ class GRPOLearner:
         )
 
     def update(self, groups: Sequence[Group]) -> Update:
-        rows = _rows(groups)
-        tokens = sum(sum(row.trajectory.sampled) for row in rows)
-        # With no advantage a row has no loss and no gradient. It only counts in the denominator.
-        useful = [row for row in rows if row.advantage != 0]
+        rows = [
+            Row(one, number) for number, group in enumerate(groups) for one in group.trajectories
+        ]
+        credit = self._algorithm.credit(rows, self._score)
+        # With no advantage a row has no gradient. It only counts in the denominator.
+        pairs = zip(rows, credit.advantages, strict=True)
+        useful = [
+            replace(row, advantages=advantages) for row, advantages in pairs if any(advantages)
+        ]
 
         self._optimizer.zero_grad(set_to_none=False)
         loss, gap = torch.zeros(2, device=self._device)
@@ -48,7 +62,7 @@ class GRPOLearner:
                 loss_mask=batch.loss_mask,
                 groups=batch.groups,
                 temperature=self._temperature,
-                denominator=tokens,
+                denominator=credit.denominator,
             )
             torch.autograd.backward(result.loss)
             assert result.logprobs is not None
@@ -59,12 +73,27 @@ class GRPOLearner:
         if not math.isfinite(norm):
             raise ValueError(f"the gradient's norm is {norm}; try a lower train.lr")
         self._optimizer.step()
+        metrics = {**credit.metrics, **self._algorithm.after_step(credit)}
         return Update(
-            loss=float(loss),
+            loss=float(loss) if credit.loss is None else credit.loss,
             grad_norm=norm,
             backend=active_backend(torch.device(self._device)),
-            metrics={"logprob_gap": float(gap)} if useful else {},
+            metrics=metrics | ({"logprob_gap": float(gap)} if useful else {}),
         )
+
+    @torch.no_grad()
+    def _score(self, rows: Sequence[Row]) -> torch.Tensor:
+        parts = []
+        for batch in micro_batches(rows, self._config.micro_batch_tokens, self._device):
+            scores = models.score(
+                self._model,
+                batch.input_ids,
+                loss_mask=batch.loss_mask,
+                groups=batch.groups,
+                temperature=self._temperature,
+            )
+            parts += [row[:n] for row, n in zip(scores.logprobs.cpu(), batch.lengths, strict=True)]
+        return torch.cat(parts)
 
     def weights(self) -> Weights:
         return {name: p.detach().cpu().numpy() for name, p in self._model.named_parameters()}
@@ -78,10 +107,3 @@ class GRPOLearner:
             generation.do_sample = True
         self._model.save_pretrained(folder)
         self._tokenizer.save_pretrained(folder)
-
-
-def _rows(groups: Sequence[Group]) -> list[Row]:
-    members = [(one, number) for number, group in enumerate(groups) for one in group.trajectories]
-    rewards = torch.tensor([one.reward for one, _ in members], dtype=torch.float64)
-    advantages = group_advantages(rewards, [number for _, number in members]).tolist()
-    return [Row(*member, advantage) for member, advantage in zip(members, advantages, strict=True)]

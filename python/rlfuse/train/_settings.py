@@ -53,6 +53,10 @@ def build_config(settings: Mapping[str, Any]) -> Config:
         value = attrgetter(key)(config)
         if value is not None and not allows(value):
             raise ValueError(f"{key} must be {expected}, got {value!r}")
+    try:
+        config.algorithm.check()
+    except ValueError as error:
+        raise ValueError(f"algorithm.{error}") from None
     return config
 
 

@@ -16,11 +16,11 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from rlfuse import ops
 from rlfuse.integrations.trl._adpo_config import ADPOConfig
 from rlfuse.integrations.trl._advantages import weighted_sum
-from rlfuse.integrations.trl._anchor import Anchor
 from rlfuse.integrations.trl._batch import Batch
 from rlfuse.integrations.trl._grpo import GRPOTrainer
 from rlfuse.integrations.trl._metrics import Tally
 from rlfuse.integrations.trl._obstacles import head_obstacle
+from rlfuse.models._anchor import Anchor
 
 _ANCHOR_FILE = "adpo_anchor.pt"
 _METRICS = ("mean_tau", "kl_penalty", "dropped_prompts", "anchor_kl")

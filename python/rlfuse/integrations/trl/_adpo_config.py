@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import trl
 
+from rlfuse.models._anchor import EMA_ALPHA, KL_THRESHOLD, check_anchor
 from rlfuse.ops import ADPO
 
-_MODES = ("on_policy", "fixed", "ema", "kl_triggered")
 # GRPO's loss reads these and ADPO's doesn't.
 _GRPO_ONLY = (
     "beta",
@@ -46,8 +46,8 @@ class ADPOConfig(trl.GRPOConfig):
     drop_all_failed_prompts: bool = ADPO.drop_all_failed_prompts
     length_normalize: bool = ADPO.length_normalize
     anchor_update_mode: str = "on_policy"
-    ema_alpha: float = 0.99
-    kl_threshold: float = 0.1
+    ema_alpha: float = EMA_ALPHA
+    kl_threshold: float = KL_THRESHOLD
     # The gradient is found in one pass and applied in another, so the two must agree.
     disable_dropout: bool = True
     vllm_importance_sampling_correction: bool = False
@@ -55,16 +55,7 @@ class ADPOConfig(trl.GRPOConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._objective()
-        mode = self.anchor_update_mode
-        if mode not in _MODES:
-            raise ValueError(f"anchor_update_mode must be one of {_MODES}, got {mode!r}")
-        if not 0 <= self.ema_alpha <= 1:
-            raise ValueError(f"ema_alpha must be in [0, 1], got {self.ema_alpha}")
-        if not self.kl_threshold >= 0:
-            raise ValueError(f"kl_threshold must be at least 0, got {self.kl_threshold}")
-        for name, its_mode in (("ema_alpha", "ema"), ("kl_threshold", "kl_triggered")):
-            if mode != its_mode and getattr(self, name) != getattr(ADPOConfig, name):
-                raise ValueError(f"{name} needs anchor_update_mode={its_mode!r}, got {mode!r}")
+        check_anchor(self.anchor_update_mode, self.ema_alpha, self.kl_threshold)
         for field in dataclasses.fields(ADPOConfig):
             ours = hasattr(ADPO, field.name)
             value = getattr(self, field.name)

@@ -1,6 +1,7 @@
 """verl's advantage estimators. Each returns advantages and returns, both `[B, T]`."""
 
 import dataclasses
+import shlex
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -64,14 +65,17 @@ def adpo(
 
 def _adpo_objective(config: Any) -> ops.ADPO:
     options = dict((None if config is None else config.get("adpo", None)) or {})
+    settings = " ".join(shlex.quote(f"algorithm.{key}={x}") for key, x in options.items())
     mode = options.pop("anchor_update_mode", "on_policy")
-    if mode != "on_policy" or options.get("beta_anchor_kl"):
-        given = "beta_anchor_kl" if mode == "on_policy" else f"anchor_update_mode={mode}"
+    if mode != "on_policy":
         raise ValueError(
-            f"algorithm.adpo.{given} needs an anchor apart from the policy, and verl shows neither "
-            "log-probs to an estimator nor groups to a loss. Use "
-            "rlfuse.integrations.trl.ADPOTrainer, or rlfuse.adpo_loss in your own loop."
+            f"algorithm.adpo.anchor_update_mode={mode} needs an anchor apart from the policy, and "
+            "verl shows neither log-probs to an estimator nor groups to a loss. Use "
+            "rlfuse.integrations.trl.ADPOTrainer or, with your model and verl's Parquet file:\n"
+            f"  rlfuse train model.path=MODEL data.train=FILE algorithm.name=adpo {settings}"
         )
+    if options.get("beta_anchor_kl"):
+        raise ValueError("algorithm.adpo.beta_anchor_kl has no effect on-policy, so it must be 0")
     known = [field.name for field in dataclasses.fields(ops.ADPO)]
     if unknown := sorted(set(options) - set(known)):
         raise ValueError(f"algorithm.adpo takes {', '.join(known)}, got {', '.join(unknown)}")

@@ -8,7 +8,23 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+EMA_ALPHA = 0.99
+KL_THRESHOLD = 0.1
+_MODES = ("on_policy", "fixed", "ema", "kl_triggered")
 _WINDOW = 10
+
+
+def check_anchor(mode: str, ema_alpha: float, kl_threshold: float) -> None:
+    if mode not in _MODES:
+        raise ValueError(f"anchor_update_mode must be one of {_MODES}, got {mode!r}")
+    if not 0 <= ema_alpha <= 1:
+        raise ValueError(f"ema_alpha must be in [0, 1], got {ema_alpha}")
+    if not kl_threshold >= 0:
+        raise ValueError(f"kl_threshold must be at least 0, got {kl_threshold}")
+    if mode != "ema" and ema_alpha != EMA_ALPHA:
+        raise ValueError(f"ema_alpha needs anchor_update_mode='ema', got {mode!r}")
+    if mode != "kl_triggered" and kl_threshold != KL_THRESHOLD:
+        raise ValueError(f"kl_threshold needs anchor_update_mode='kl_triggered', got {mode!r}")
 
 
 class Anchor:
@@ -32,16 +48,20 @@ class Anchor:
                 p.data = policy[name]
 
     @torch.no_grad()
-    def after_step(self, anchor_kl: float) -> None:
+    def after_step(self, anchor_kl: float) -> bool:
+        """Return whether the anchor changed."""
         if self._mode == "ema":
             for name, weight in self._weights.items():
                 weight.lerp_(self._policy[name].to(weight), 1 - self._alpha)
-        elif self._mode == "kl_triggered":
+            return True
+        if self._mode == "kl_triggered":
             self._window.append(anchor_kl)
             if len(self._window) == _WINDOW and sum(self._window) / _WINDOW > self._threshold:
                 self._window.clear()
                 for name, weight in self._weights.items():
                     weight.copy_(self._policy[name])
+                return True
+        return False
 
     def save(self, path: Path) -> None:
         torch.save({"weights": self._weights, "window": list(self._window)}, path)
