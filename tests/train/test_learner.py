@@ -113,7 +113,10 @@ def test_adpo_follows_its_anchor_with_groups_split_across_micro_batches(
         assert step > 1 or update.metrics["adpo/anchor_kl"] == 0
         assert update.loss == pytest.approx(expected.loss.item(), rel=1e-4)
         ours_gradients = {name: p.grad for name, p in ours._model.named_parameters()}
-        assert_same_gradients(ours_gradients, gradients(model, expected.loss))
+        plain = gradients(model, expected.loss)
+        # u is a difference of fp32 sums near 20, so its rounding doesn't shrink with the gradient.
+        torch.testing.assert_close(ours_gradients, plain, rtol=1e-4, atol=5e-5)
+        assert plain["lm_head.weight"].abs().max() > 5e-3
 
         moves = {"on_policy": 1.0, "fixed": 0.0, "ema": 0.25, "kl_triggered": float(step == 10)}
         for old, new in zip(frozen.parameters(), ours._model.parameters(), strict=True):
