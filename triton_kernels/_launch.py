@@ -38,6 +38,13 @@ def launch(function: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> 
         function[grid](*args, **{"enable_fp_fusion": True, **options})
 
 
+def ample_registers() -> dict[str, int]:
+    """Launch options for a kernel of few blocks. Left alone, ptxas spills to fit more on a core."""
+    if INTERPRETED or triton.runtime.driver.active.get_current_target().backend != "cuda":
+        return {}
+    return {"maxnreg": 128}
+
+
 def strided(*operands: Tensor | None) -> list[Any]:
     """Each 2-D operand, then its two strides, which are 0 where it broadcasts."""
     arguments: list[Any] = []

@@ -8,7 +8,7 @@ from rlfuse.backends._interface import Constants, Denominator, Formula, Reductio
 
 from ._codes import GMPO, KL_ONLY, SEQ_MEAN_TOKEN_MEAN, TOKEN_MEAN, UNREDUCED, VESPO
 from ._kl import penalty
-from ._launch import kernel, launch, sequence_count, strided
+from ._launch import ample_registers, kernel, launch, sequence_count, strided
 from ._math import at_least, at_most, clamp, nan_where
 from ._objectives import LOG_RATIO_LIMIT, SEQUENCE_LOG_RATIO_LIMIT, objective, statistic
 from ._sequences import (
@@ -149,7 +149,7 @@ def sequence_sums(
     sums = inputs.current.new_empty((count, SUMS.value), dtype=torch.float64)
     operands = *strided(*inputs[:-1]), inputs.cu_seqlens, inputs.current.shape[1]
     arguments = *operands, losses, slopes, sums, *constants, *formula
-    launch(_sequence_pass, (count,), *arguments, BLOCK=512, num_warps=8)
+    launch(_sequence_pass, (count,), *arguments, BLOCK=512, num_warps=8, **ample_registers())
     return sums
 
 
