@@ -6,6 +6,7 @@ NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 FOLDERS := $(shell find python triton_kernels -type d -not -name __pycache__)
 
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
+SECTIONS := model data algorithm reward rollout train run
 MEASURED := benchmarks/results
 RESULTS ?= gpu-check.json
 
@@ -29,8 +30,9 @@ $(VENV)/.rlfuse: $(VENV)/.dependencies CMakeLists.txt $(NATIVE) $(FOLDERS)
 		-C build-dir=$(VENV)/build -C cmake.define.RLFUSE_TESTING=ON --editable '.[gpu,train]'
 	touch $@
 
+# Takes the trainer's keys too: make demo data.train=tasks.jsonl
 demo: install
-	$(BIN)/rlfuse train
+	$(BIN)/rlfuse train $(filter $(SECTIONS:=.%),$(MAKEOVERRIDES))
 
 test: lint test-sanitized test-oldest-triton test-main
 
