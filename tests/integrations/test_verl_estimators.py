@@ -10,7 +10,7 @@ from verl.trainer.ppo.ray_trainer import compute_advantage
 from verl.workers.config import ActorConfig
 
 import rlfuse
-from rlfuse.train._config import AlgorithmConfig
+from rlfuse.train._learning._algorithm_config import AlgorithmConfig
 from rlfuse.train._settings import build_config, read_settings
 from support.host_batches import assert_same, grid, poisoned, token_batch
 

@@ -1,7 +1,8 @@
-from rlfuse.data import Task
-from rlfuse.rollout._records import Group, Sampling, Trajectory
 from rlfuse.train._display import Display
 from rlfuse.train._plan import Plan
+
+from rlfuse.data import Task
+from rlfuse.rollout._records import Group, Sampling, Trajectory
 from rlfuse.train._records import Step, Update
 
 PLAN = Plan(

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlfuse
 from rlfuse.train import fit
-from rlfuse.train._actors import gpu_share
 from rlfuse.train._cluster import ray_cluster
+from rlfuse.train._placement import gpu_share
 from support.tiny_models import save_checkpoint
 
 ROWS = [{"prompt": "abcdefghij"[:n]} for n in range(1, 11)]

@@ -8,8 +8,9 @@ import torch
 from rlfuse.data import Task
 from rlfuse.rollout._checkpoint import load_model
 from rlfuse.rollout._records import Group, Trajectory
-from rlfuse.train._config import AlgorithmConfig, TrainConfig
-from rlfuse.train._learner import PolicyLearner
+from rlfuse.train._learning._algorithm_config import AlgorithmConfig
+from rlfuse.train._learning._config import TrainConfig
+from rlfuse.train._learning._learner import PolicyLearner
 from support import oracle
 from support.tiny_models import assert_same_gradients, gradients, save_checkpoint, tiny_model
 

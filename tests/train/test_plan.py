@@ -1,8 +1,8 @@
 import pytest
+from rlfuse.train._plan import Plan, hold_out
 
 from rlfuse.data import read_tasks
 from rlfuse.rollout._records import Sampling
-from rlfuse.train._plan import Plan, hold_out
 
 TASKS = list(read_tasks({"prompt": "?", "answer": n} for n in range(10)))
 

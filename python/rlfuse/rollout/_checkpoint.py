@@ -2,10 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+
+def locate_model(name: str) -> str:
+    """Return a hub name as it is, and a folder as a path that holds in any working directory."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return str(path.resolve())
+    if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise ValueError(f"model.path: {name} isn't a folder")
+    return name
 
 
 def load_model(path: str, device: str) -> Any:

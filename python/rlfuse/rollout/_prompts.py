@@ -1,26 +1,41 @@
-"""A task's prompt as token ids."""
+"""A task's prompt as messages and as token ids."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
 
 from rlfuse.data import Task
+from rlfuse.data._config import DataConfig
 
 
-def encode_prompt(tokenizer: Any, task: Task) -> list[int]:
-    """Apply the chat template. A model without one gets a plain prompt's text as it is."""
-    if tokenizer.chat_template is None:
-        if len(task.prompt) > 1:
-            raise ValueError(
-                f"{task.origin}: the prompt has {len(task.prompt)} messages, but the model's "
-                "tokenizer has no chat template; use a chat model or plain prompts"
+class Prompter:
+    def __init__(self, tokenizer: Any, config: DataConfig) -> None:
+        self._tokenizer = tokenizer
+        self.template_kwargs: dict[str, Any] = {}  # for every `apply_chat_template` call
+
+    def messages(self, task: Task) -> list[dict[str, Any]]:
+        return [dict(message) for message in task.prompt]
+
+    def encode(self, task: Task) -> list[int]:
+        try:
+            return self._encode(self.messages(task))
+        except ValueError as error:
+            raise ValueError(f"{task.origin}: {error}") from None
+
+    def _encode(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """Apply the chat template. A model without one gets a plain prompt's text as it is."""
+        if self._tokenizer.chat_template is None:
+            if len(messages) > 1:
+                raise ValueError(
+                    f"the prompt has {len(messages)} messages, but the model's tokenizer has no "
+                    "chat template; use a chat model or plain prompts"
+                )
+            return list(self._tokenizer(messages[0]["content"])["input_ids"])
+        try:
+            encoded = self._tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, return_dict=True, **self.template_kwargs
             )
-        return list(tokenizer(task.prompt[0]["content"])["input_ids"])
-    messages = [dict(message) for message in task.prompt]
-    try:
-        encoded = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_dict=True
-        )
-    except TemplateError as error:
-        raise ValueError(f"{task.origin}: the model's chat template refuses it: {error}") from None
-    return list(encoded["input_ids"])
+        except TemplateError as error:
+            raise ValueError(f"the model's chat template refuses it: {error}") from None
+        return list(encoded["input_ids"])

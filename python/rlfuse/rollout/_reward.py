@@ -3,20 +3,44 @@
 import inspect
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from rlfuse._user_code import describe_error
 from rlfuse.data import Task
 from rlfuse.data._columns import GSM8K
+from rlfuse.rewards._config import RewardConfig
 from rlfuse.rewards._lookup import (
     BUILT_IN,
     RewardFunction,
     absolute_name,
-    describe_error,
     find_function,
 )
 from rlfuse.rewards._numbers import parse_number
 
 _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    value: float  # NaN when missing
+    error: str | None = None  # why it is missing, without the task's origin
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+def make_reward(
+    config: RewardConfig,
+    train: Sequence[Task],
+    val: Sequence[Task],
+    function: RewardFunction | None = None,
+) -> "Reward":
+    """Return the run's reward, checked against its tasks. `function` replaces `config.name`."""
+    tasks = [*train, *val]
+    if function is None:
+        config.name = config.name or default_reward(tasks)
+    reward = Reward(function or config.name or "", config.kwargs)
+    reward.check(tasks)
+    return reward
 
 
 def default_reward(tasks: Sequence[Task]) -> str:
@@ -61,6 +85,12 @@ class Reward:
                     "reward.name=file.py:function"
                 )
             self(task, "")
+
+    def score(self, answers: Sequence[tuple[Task, str]]) -> list[Score]:
+        return [Score(value=self(task, answer)) for task, answer in answers]
+
+    def close(self) -> None:
+        pass
 
     def __call__(self, task: Task, answer: str) -> float:
         """Return the answer's reward, or NaN (missing) where the function gives None."""

@@ -7,7 +7,6 @@ checkpoint's top-k, penalties and other defaults.
 import inspect
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,29 +15,15 @@ from torch import Tensor
 
 from rlfuse.ops import token_logprobs
 from rlfuse.rollout._checkpoint import end_token_ids
-from rlfuse.rollout._records import Sampling
-
-
-@dataclass(frozen=True)
-class Prompt:
-    tokens: Sequence[int]
-    count: int
-    seed: int
-
-
-@dataclass
-class Completion:
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)  # after temperature, before top-p
-    truncated: bool = True
+from rlfuse.rollout._records import Completion, Prompt, Sampling
 
 
 class TransformersSampler:
     def __init__(self, model: Any, tokenizer: Any, batch_size: int) -> None:
         self._model = model
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._batch_size = batch_size
-        self._end_ids = end_token_ids(model, tokenizer)
+        self.end_ids = end_token_ids(model, tokenizer)
         self._accepted = set(inspect.signature(model.forward).parameters)
 
     def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Completion]]:
@@ -55,8 +40,8 @@ class TransformersSampler:
 
     def text(self, completion: Completion) -> str:
         tokens = completion.tokens
-        spoken = tokens[:-1] if tokens[-1] in self._end_ids else tokens
-        return str(self._tokenizer.decode(spoken, skip_special_tokens=True))
+        spoken = tokens[:-1] if tokens[-1] in self.end_ids else tokens
+        return str(self.tokenizer.decode(spoken, skip_special_tokens=True))
 
     @torch.no_grad()
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
@@ -64,7 +49,14 @@ class TransformersSampler:
             # Arrays in Ray's store are read-only, and are only read here.
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
             for name, parameter in self._model.named_parameters():
-                parameter.copy_(torch.from_numpy(weights[name]))
+                if name in weights:
+                    parameter.copy_(torch.from_numpy(weights[name]))
+
+    def sleep(self) -> None:
+        torch.cuda.empty_cache()
+
+    def close(self) -> None:
+        pass
 
     @torch.no_grad()
     def _decode(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
@@ -122,13 +114,13 @@ class TransformersSampler:
         return output.logits[:, -1].float(), output.cache
 
     def _has_ended(self, tokens: list[int], stop: tuple[str, ...]) -> bool:
-        if tokens[-1] in self._end_ids:
+        if tokens[-1] in self.end_ids:
             return True
         if not stop:
             return False
         # A token holds at least a byte. One more, as decoders drop the first token's space.
         reach = max(len(text.encode()) for text in stop) + 1
-        tail = self._tokenizer.decode(tokens[-reach:])
+        tail = self.tokenizer.decode(tokens[-reach:])
         return any(text in tail for text in stop)
 
 

@@ -3,46 +3,57 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from rlfuse.data import Task
-from rlfuse.rollout._checkpoint import load_model, load_tokenizer
-from rlfuse.rollout._prompts import encode_prompt
-from rlfuse.rollout._records import Group, Request, Trajectory, Weights
+from rlfuse.data._config import DataConfig
+from rlfuse.rollout._engines import SamplingWorker
+from rlfuse.rollout._prompts import Prompter
+from rlfuse.rollout._records import Group, Prompt, Request, Sampler, Segment, Trajectory
 from rlfuse.rollout._reward import Reward
-from rlfuse.rollout._sampler import Completion, Prompt, TransformersSampler
 
 
-class SingleTurnWorker:
-    def __init__(self, model_path: str, reward: Reward, *, batch_size: int, device: str) -> None:
-        self._tokenizer = load_tokenizer(model_path)
-        self._sampler = TransformersSampler(
-            load_model(model_path, device), self._tokenizer, batch_size
-        )
+class SingleTurnWorker(SamplingWorker):
+    def __init__(self, sampler: Sampler, data: DataConfig, reward: Reward) -> None:
+        super().__init__(sampler)
+        self._prompter = Prompter(sampler.tokenizer, data)
         self._reward = reward
 
     def rollout(self, requests: Sequence[Request]) -> list[Group]:
         groups = []
-        for sampling, run in groupby(requests, key=lambda request: request.sampling):
-            alike = list(run)
-            prompts = [
-                Prompt(encode_prompt(self._tokenizer, r.task), r.count, r.seed) for r in alike
-            ]
-            sampled = self._sampler.sample(prompts, sampling)
-            for request, prompt, completions in zip(alike, prompts, sampled, strict=True):
-                scored = tuple(self._score(request.task, prompt, one) for one in completions)
-                groups.append(Group(task=request.task, trajectories=scored))
+        for _, alike in groupby(requests, key=lambda request: request.sampling):
+            groups += self._answer(list(alike))
         return groups
 
-    def load_weights(self, weights: Weights) -> None:
-        self._sampler.load_weights(weights)
+    def close(self) -> None:
+        self._reward.close()
+        super().close()
 
-    def _score(self, task: Task, prompt: Prompt, completion: Completion) -> Trajectory:
-        text = self._sampler.text(completion)
-        given = len(prompt.tokens)
-        return Trajectory(
-            tokens=(*prompt.tokens, *completion.tokens),
-            sampled=(False,) * given + (True,) * len(completion.tokens),
-            logprobs=(0.0,) * given + tuple(completion.logprobs),
-            text=text,
-            reward=self._reward(task, text),
-            truncated=completion.truncated,
-        )
+    def _answer(self, requests: Sequence[Request]) -> list[Group]:
+        prompts = [Prompt(self._prompter.encode(r.task), r.count, r.seed) for r in requests]
+        sampled = self._sampler.sample(prompts, requests[0].sampling)
+        answers = [
+            (request.task, self._sampler.text(completion))
+            for request, completions in zip(requests, sampled, strict=True)
+            for completion in completions
+        ]
+        scored = zip(answers, self._reward.score(answers), strict=True)
+        groups = []
+        for request, prompt, completions in zip(requests, prompts, sampled, strict=True):
+            given = len(prompt.tokens)
+            trajectories = tuple(
+                Trajectory(
+                    segments=(
+                        Segment(
+                            tokens=(*prompt.tokens, *completion.tokens),
+                            sampled=(False,) * given + (True,) * len(completion.tokens),
+                            logprobs=(0.0,) * given + tuple(completion.logprobs),
+                        ),
+                    ),
+                    text=text,
+                    reward=score.value,
+                    truncated=completion.truncated,
+                    error=score.error,
+                    metrics=score.metrics,
+                )
+                for completion, ((_, text), score) in zip(completions, scored, strict=False)
+            )
+            groups.append(Group(task=request.task, trajectories=trajectories))
+        return groups

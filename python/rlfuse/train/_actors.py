@@ -11,36 +11,35 @@ import torch
 from ray.exceptions import RayTaskError
 from transformers.utils.logging import disable_progress_bar
 
-from rlfuse.rollout._records import Group, Request, RolloutWorker, Weights
-from rlfuse.train._records import Learner, Update
+from rlfuse.rollout._records import RolloutWorker, Weights
+from rlfuse.train._placement import Seat, Seats
+from rlfuse.train._records import Job, Learner, Update
 
 
 @contextmanager
-def start_actors(
-    make_worker: Callable[..., RolloutWorker], make_learner: Callable[..., Learner], workers: int
-) -> Iterator[tuple[RolloutWorker, Learner]]:
-    """Call each `make_*(device=...)` in an actor of its own, and end the actors afterwards.
+def start_workers(job: Job[Any, Any], seats: Seats) -> Iterator[RolloutWorker[Any, Any]]:
+    with _actors(job.make_worker, seats.workers) as actors:
+        pool: Any = _WorkerPool(actors)
+        yield pool
+        _get([actor.call.remote("close") for actor in actors])
 
-    Sampling and learning take turns, so no actor reserves a core: the workers divide their node's
-    cores, and the learner uses them all.
-    """
-    share = gpu_share(int(ray.cluster_resources().get("GPU", 0)), workers + 1)
-    host = ray.remote(_Host).options(num_cpus=0, num_gpus=share)
-    actors: list[Any] = [host.remote() for _ in range(workers + 1)]
-    learner, *samplers = actors
+
+@contextmanager
+def start_learners(job: Job[Any, Any], seats: Seats) -> Iterator[Learner[Any]]:
+    with _actors(job.make_learner, seats.learners) as actors:
+        learner: Any = _RemoteLearner(actors[0])
+        yield learner
+
+
+@contextmanager
+def _actors(make: Callable[..., Any], seats: Sequence[Seat]) -> Iterator[list[Any]]:
+    actors: list[Any] = [ray.remote(_Host).options(**seat.options).remote() for seat in seats]
     try:
-        started = [actor.start.remote(make_worker, workers) for actor in samplers]
-        _get([*started, learner.start.remote(make_learner, 1)])
-        yield _WorkerPool(samplers), _RemoteLearner(learner)
+        _get([actor.start.remote(make, len(seats)) for actor in actors])
+        yield actors
     finally:
         for actor in actors:
             ray.kill(actor)
-
-
-def gpu_share(gpus: int, actors: int) -> float:
-    """A whole GPU for each actor if there are enough, else the largest share that lets all fit."""
-    # Ray counts resources in ten-thousandths.
-    return 10_000 // math.ceil(actors / gpus) / 10_000 if gpus else 0
 
 
 class _Host:
@@ -63,7 +62,7 @@ class _WorkerPool:
     def __init__(self, actors: Sequence[Any]) -> None:
         self._actors = actors
 
-    def rollout(self, requests: Sequence[Request]) -> list[Group]:
+    def rollout(self, requests: Sequence[Any]) -> list[Any]:
         size = math.ceil(len(requests) / len(self._actors))
         shares = [requests[start : start + size] for start in range(0, len(requests), size)]
         pairs = zip(self._actors, shares, strict=False)
@@ -78,7 +77,7 @@ class _RemoteLearner:
     def __init__(self, actor: Any) -> None:
         self._actor = actor
 
-    def update(self, groups: Sequence[Group]) -> Update:
+    def update(self, groups: Sequence[Any]) -> Update:
         update: Update = _get(self._actor.call.remote("update", groups))
         return update
 

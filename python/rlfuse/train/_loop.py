@@ -3,36 +3,40 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
-from rlfuse.rollout._records import Group, RolloutWorker
-from rlfuse.train._plan import Plan
-from rlfuse.train._records import Learner, Reporter, Step
+from rlfuse.rollout._records import RolloutWorker
+from rlfuse.train._records import Job, Learner, Reporter, Step, Summary
 
 
 def run_loop(
-    plan: Plan, workers: RolloutWorker, learner: Learner, reporters: Sequence[Reporter]
-) -> tuple[list[Group], list[Group]]:
-    """Train, and return the validation groups from before and after."""
+    job: Job[Any, Any],
+    workers: RolloutWorker[Any, Any],
+    learner: Learner[Any],
+    reporters: Sequence[Reporter],
+) -> tuple[Summary, Summary]:
+    """Train, and return the validations from before and after."""
+    config, plan = job.config.train, job.plan
     workers.load_weights(learner.weights())
-    before = after = workers.rollout(plan.validation())
+    before = after = plan.validate(workers.rollout)
     for reporter in reporters:
-        reporter.baseline(before)
+        reporter.begin(before, 0)
 
-    for number in range(1, plan.steps + 1):
+    for number in range(1, config.steps + 1):
         seconds: dict[str, float] = {}
         with _timed(seconds, "rollout"):
-            groups = workers.rollout(plan.requests(number))
+            experience, rollouts = plan.collect(workers.rollout)
         with _timed(seconds, "update"):
-            update = learner.update(groups)
+            update = learner.update(experience)
         with _timed(seconds, "sync"):
             workers.load_weights(learner.weights())
         validation = None
-        if number == plan.steps:
+        if number == config.steps or (config.val_every and number % config.val_every == 0):
             with _timed(seconds, "val"):
-                validation = after = workers.rollout(plan.validation())
+                validation = after = plan.validate(workers.rollout)
 
         step = Step(
-            number=number, groups=groups, update=update, validation=validation, seconds=seconds
+            number=number, rollouts=rollouts, update=update, validation=validation, seconds=seconds
         )
         for reporter in reporters:
             reporter.step(step)

@@ -2,18 +2,17 @@
 
 import json
 import os
-from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import datetime
 from itertools import count
 from pathlib import Path
+from typing import Any, cast
 
 from omegaconf import OmegaConf
 
-from rlfuse.rollout._records import Group
-from rlfuse.train._config import Config
-from rlfuse.train._metrics import mean_reward, step_metrics
-from rlfuse.train._records import Learner, Step
+from rlfuse.train._loop_config import Settings
+from rlfuse.train._metrics import step_metrics
+from rlfuse.train._records import Learner, Step, Summary
 
 FORMAT_VERSION = 1
 
@@ -30,7 +29,7 @@ def check_usable(folder: str | None) -> None:
 
 
 class RunFolder:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Settings) -> None:
         check_usable(config.run.dir)
         self.path = Path(config.run.dir).expanduser() if config.run.dir else _new_folder()
         self.path.mkdir(parents=True, exist_ok=True)
@@ -38,12 +37,12 @@ class RunFolder:
         # Of two runs that start together, one fails here.
         with (self.path / "run.json").open("x") as file:
             json.dump(self._facts, file)
-        settings = asdict(config)
+        settings = asdict(cast(Any, config))
         settings["run"]["dir"] = None  # so that the file can start another run
         OmegaConf.save(OmegaConf.create(settings), self.path / "config.yaml")
 
-    def baseline(self, validation: Sequence[Group]) -> None:
-        self._facts["val_reward_before"] = mean_reward(validation)
+    def begin(self, baseline: Summary, done: int) -> None:
+        self._facts["val_reward_before"] = baseline.reward
         partial = self.path / "run.json.partial"
         partial.write_text(json.dumps(self._facts) + "\n")
         partial.replace(self.path / "run.json")
@@ -53,7 +52,7 @@ class RunFolder:
         with (self.path / "metrics.jsonl").open("a") as file:
             file.write(line + "\n")
 
-    def save_model(self, learner: Learner) -> Path:
+    def save_model(self, learner: Learner[Any]) -> Path:
         """Save so that `model/` is either whole or absent."""
         partial = self.path / "model.partial"
         learner.save(partial.absolute())

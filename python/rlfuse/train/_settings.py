@@ -4,14 +4,14 @@ import difflib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
-from operator import attrgetter
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, cast, get_origin
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlfuse.train._config import RANGES, Config
+from rlfuse.train._kinds import schema_for
+from rlfuse.train._language._config import Config
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -32,10 +32,15 @@ def read_settings(source: ConfigSource, words: Sequence[str] = ()) -> dict[str, 
     return dict([*_flatten(source or {}), *map(_parse_word, words)])
 
 
-def build_config(settings: Mapping[str, Any]) -> Config:
-    tree = OmegaConf.structured(Config)
+def build_config(settings: Mapping[str, Any]) -> Any:
+    schema = schema_for(settings)
+    tree = OmegaConf.structured(schema)
+    known = {
+        f"{s.name}.{k.name}": k.type for s in fields(schema) for k in fields(cast(Any, s.type))
+    }
+    tables = tuple(f"{key}." for key, kind in known.items() if get_origin(kind) is dict)
     for key, value in settings.items():
-        if key not in _TYPES and not key.startswith(f"{_KWARGS}."):
+        if key not in known and not key.startswith(tables):
             raise ValueError(f"unknown key {key}; {_suggestion(key)}")
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
@@ -46,18 +51,26 @@ def build_config(settings: Mapping[str, Any]) -> Config:
         except (OmegaConfBaseException, ValueError) as error:
             raise ValueError(f"{key} can't be {value!r}: {_first_line(error)}") from None
     try:
-        config = cast(Config, OmegaConf.to_object(tree))
+        config = cast(Any, OmegaConf.to_object(tree))
     except OmegaConfBaseException as error:
         raise ValueError(f"{error.full_key}: {_first_line(error)}") from None
-    for key, (allows, expected) in RANGES.items():
-        value = attrgetter(key)(config)
-        if value is not None and not allows(value):
-            raise ValueError(f"{key} must be {expected}, got {value!r}")
-    try:
-        config.algorithm.check()
-    except ValueError as error:
-        raise ValueError(f"algorithm.{error}") from None
+    for section in fields(config):
+        try:
+            _resolve(getattr(config, section.name))
+        except ValueError as error:
+            raise ValueError(f"{section.name}.{error}") from None
+    if hasattr(config, "resolve"):  # for rules across sections
+        config.resolve()
     return config
+
+
+def _resolve(section: Any) -> None:
+    for key in fields(section):
+        value, allowed = getattr(section, key.name), key.metadata["allowed"]
+        if value is not None and allowed and not allowed.allows(value):
+            raise ValueError(f"{key.name} must be {allowed.expected}, got {value!r}")
+    if hasattr(section, "resolve"):
+        section.resolve()
 
 
 def _read_yaml(path: Path) -> Mapping[str, Any]:

@@ -10,39 +10,34 @@ import torch
 from rlfuse import active_backend, models
 from rlfuse.rollout._checkpoint import load_model, load_tokenizer
 from rlfuse.rollout._records import Group, Weights
-from rlfuse.train._algorithms import make_algorithm
-from rlfuse.train._batches import Row, micro_batches
-from rlfuse.train._config import AlgorithmConfig, TrainConfig
-from rlfuse.train._records import Update
+from rlfuse.train._language._config import Config
+from rlfuse.train._learning._algorithms import make_algorithm
+from rlfuse.train._learning._batches import Row, micro_batches
+from rlfuse.train._records import State, Update
 
 
 class PolicyLearner:
-    def __init__(
-        self,
-        model_path: str,
-        config: TrainConfig,
-        algorithm: AlgorithmConfig,
-        *,
-        temperature: float,
-        device: str,
-    ) -> None:
-        self._config = config
-        self._temperature = temperature
+    def __init__(self, config: Config, *, device: str) -> None:
+        self._config = config.train
+        self._temperature = config.rollout.temperature
         self._device = device
-        self._tokenizer = load_tokenizer(model_path)
-        self._model = load_model(model_path, device)
-        self._algorithm = make_algorithm(algorithm, self._model)
+        self._tokenizer = load_tokenizer(config.model.path)
+        self._model = load_model(config.model.path, device)
+        self._algorithm = make_algorithm(config.algorithm, self._model)
         self._parameters = [p for p in self._model.parameters() if p.requires_grad]
         for parameter in self._parameters:
             # AdamW passes over a missing gradient, but a zero one still applies its momentum.
             parameter.grad = torch.zeros_like(parameter)
         self._optimizer = torch.optim.AdamW(
-            self._parameters, lr=config.lr, weight_decay=0.0, fused=True
+            self._parameters, lr=config.train.lr, weight_decay=0.0, fused=True
         )
 
     def update(self, groups: Sequence[Group]) -> Update:
         rows = [
-            Row(one, number) for number, group in enumerate(groups) for one in group.trajectories
+            Row(segment, one.reward, number)
+            for number, group in enumerate(groups)
+            for one in group.trajectories
+            for segment in one.segments
         ]
         credit = self._algorithm.credit(rows, self._score)
         # With no advantage a row has no gradient. It only counts in the denominator.
@@ -97,6 +92,16 @@ class PolicyLearner:
 
     def weights(self) -> Weights:
         return {name: p.detach().cpu().numpy() for name, p in self._model.named_parameters()}
+
+    def sleep(self) -> None:
+        torch.cuda.empty_cache()
+
+    def state_dict(self) -> State:
+        return {"model": self._model.state_dict(), "optimizer": self._optimizer.state_dict()}
+
+    def load_state_dict(self, state: State) -> None:
+        self._model.load_state_dict(state["model"])
+        self._optimizer.load_state_dict(state["optimizer"])
 
     def save(self, folder: Path) -> None:
         generation = self._model.generation_config

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from rlfuse import ops
 from rlfuse.models._anchor import Anchor
-from rlfuse.train._batches import Row
-from rlfuse.train._config import AlgorithmConfig
+from rlfuse.train._learning._algorithm_config import AlgorithmConfig
+from rlfuse.train._learning._batches import Row
 
 # The model's log-probs of every row's tokens, end to end, without gradients.
 Score = Callable[[Sequence[Row]], Tensor]
@@ -46,9 +46,9 @@ class GRPO:
         advantages = ops.group_advantages(_rewards(rows), [row.group for row in rows]).tolist()
         return Credit(
             advantages=[
-                [a] * len(row.trajectory.tokens) for row, a in zip(rows, advantages, strict=True)
+                [a] * len(row.segment.tokens) for row, a in zip(rows, advantages, strict=True)
             ],
-            denominator=sum(sum(row.trajectory.sampled) for row in rows),
+            denominator=sum(sum(row.segment.sampled) for row in rows),
         )
 
     def after_step(self, credit: Credit) -> Mapping[str, float]:
@@ -65,8 +65,8 @@ class ADPO:
         self._anchor_updates = 0
 
     def credit(self, rows: Sequence[Row], score: Score) -> Credit:
-        lengths = [len(row.trajectory.tokens) for row in rows]
-        mask = torch.tensor([flag for row in rows for flag in row.trajectory.sampled])
+        lengths = [len(row.segment.tokens) for row in rows]
+        mask = torch.tensor([flag for row in rows for flag in row.segment.sampled])
         # As its own anchor, the policy's log-probs cancel, so they need not be computed.
         logprobs, anchor = torch.zeros(len(mask)), None
         if self._anchor is not None:
@@ -98,4 +98,4 @@ class ADPO:
 
 
 def _rewards(rows: Sequence[Row]) -> Tensor:
-    return torch.tensor([row.trajectory.reward for row in rows], dtype=torch.float64)
+    return torch.tensor([row.reward for row in rows], dtype=torch.float64)

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rlfuse.rollout._records import Trajectory
+from rlfuse.rollout._records import Segment
 
 
 @dataclass(frozen=True)
 class Row:
-    trajectory: Trajectory
+    segment: Segment
+    reward: float
     group: int
     advantages: Sequence[float] = ()  # one per token, once they are known
 
@@ -32,7 +33,7 @@ def micro_batches(rows: Sequence[Row], max_tokens: int, device: str) -> Iterator
     batch: list[Row] = []
     width = 0
     for row in rows:
-        length = len(row.trajectory.tokens)
+        length = len(row.segment.tokens)
         if batch and (len(batch) + 1) * max(width, length) > max_tokens:
             yield _collate(batch, device)
             batch, width = [], 0
@@ -47,10 +48,10 @@ def _collate(rows: Sequence[Row], device: str) -> MicroBatch:
         return pad_sequence([torch.tensor(row) for row in values], batch_first=True).to(device)
 
     return MicroBatch(
-        input_ids=padded([row.trajectory.tokens for row in rows]),
-        loss_mask=padded([row.trajectory.sampled for row in rows]),
-        sampler_logprobs=padded([row.trajectory.logprobs for row in rows]),
+        input_ids=padded([row.segment.tokens for row in rows]),
+        loss_mask=padded([row.segment.sampled for row in rows]),
+        sampler_logprobs=padded([row.segment.logprobs for row in rows]),
         advantages=padded([row.advantages for row in rows]),
-        lengths=[len(row.trajectory.tokens) for row in rows],
+        lengths=[len(row.segment.tokens) for row in rows],
         groups=[row.group for row in rows],
     )

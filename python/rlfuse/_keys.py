@@ -1,0 +1,38 @@
+"""Declare a config key: its default, its meaning and its range, in one place.
+
+A section is a dataclass of such keys. It may have a `resolve()` method, which fills in defaults
+that depend on other keys and raises `ValueError`, beginning with the key's name, on a conflict.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Range:
+    allows: Callable[[Any], bool]  # never asked about None
+    expected: str  # completes "must be ..."
+
+
+def key(default: Any, meaning: str, allowed: Range | None = None, *, shown: str = "") -> Any:
+    """`shown` stands for the default in the manual, where the value itself says too little."""
+    metadata = {"meaning": meaning, "allowed": allowed, "shown": shown}
+    if isinstance(default, list | dict):
+        return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def at_least(least: float) -> Range:
+    return Range(lambda value: least <= value < math.inf, f"at least {least}")
+
+
+def one_of(*names: str) -> Range:
+    return Range(names.__contains__, f"{', '.join(names[:-1])} or {names[-1]}")
+
+
+POSITIVE = Range(lambda value: 0 < value < math.inf, "above 0 and finite")
+FRACTION = Range(lambda value: 0 <= value <= 1, "from 0 to 1")
+GIVEN = Range(bool, "given")

@@ -1,0 +1,29 @@
+"""Choose the sampler, and give rollout workers what they have in common."""
+
+from rlfuse.rollout._checkpoint import load_model, load_tokenizer
+from rlfuse.rollout._config import RolloutConfig
+from rlfuse.rollout._model_config import ModelConfig
+from rlfuse.rollout._records import Sampler, Weights
+from rlfuse.rollout._sampler import TransformersSampler
+
+
+def make_sampler(model: ModelConfig, rollout: RolloutConfig, *, device: str) -> Sampler:
+    return TransformersSampler(
+        load_model(model.path, device), load_tokenizer(model.path), rollout.batch_size
+    )
+
+
+class SamplingWorker:
+    """All of a `RolloutWorker` but `rollout`."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+
+    def load_weights(self, weights: Weights) -> None:
+        self._sampler.load_weights(weights)
+
+    def sleep(self) -> None:
+        self._sampler.sleep()
+
+    def close(self) -> None:
+        self._sampler.close()

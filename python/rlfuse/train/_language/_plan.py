@@ -1,0 +1,116 @@
+"""Which tasks each step samples and which validate, all from the seed and a position."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from rlfuse.data import Task
+from rlfuse.rollout._records import Group, Request, Sampling, Trajectory
+from rlfuse.train._language._summary import has_contrast, summarize
+from rlfuse.train._records import State, Summary
+
+Rollout = Callable[[Sequence[Request]], list[Group]]
+
+
+@dataclass(kw_only=True)
+class TaskPlan:
+    train: Sequence[Task]
+    val: Sequence[Task]
+    prompts_per_step: int
+    group_size: int
+    sampling: Sampling
+    seed: int
+    truncated: str = "score"
+    rounds: int = 0  # of dynamic sampling, at most; 0 is none
+    position: int = 0  # how many prompts have been sampled
+
+    def collect(self, rollout: Rollout) -> tuple[list[Group], Summary]:
+        """The summary covers all that was sampled, so that leaving groups out doesn't bias it."""
+        sampled = [self._limit(group) for group in rollout(self._next_requests())]
+        if not self.rounds:
+            return [self._trainable(group) for group in sampled], self._summarize(sampled)
+        for rounds in range(1, self.rounds + 1):
+            useful = [group for group in map(self._trainable, sampled) if has_contrast(group)]
+            if len(useful) >= self.prompts_per_step or rounds == self.rounds:
+                break
+            sampled += [self._limit(group) for group in rollout(self._next_requests())]
+        kept = useful[: self.prompts_per_step]
+        summary = self._summarize(sampled)
+        metrics = {**summary.metrics, "sampling/rounds": rounds, "sampling/groups": len(kept)}
+        # With nothing useful, the learner still takes its step, on a zero gradient.
+        return kept or [self._trainable(sampled[0])], replace(summary, metrics=metrics)
+
+    def validate(self, rollout: Rollout, samples: int | None = None) -> Summary:
+        sampling = self.sampling if samples else replace(self.sampling, temperature=0.0)
+        requests = [
+            Request(
+                task=task,
+                count=samples or 1,
+                sampling=sampling,
+                seed=self.seed << 64 | 1 << 63 | index,
+                validating=True,
+            )
+            for index, task in enumerate(self.val)
+        ]
+        return summarize(rollout(requests))
+
+    def state_dict(self) -> State:
+        return {"position": self.position, "tasks": len(self.train)}
+
+    def load_state_dict(self, state: State) -> None:
+        if state["tasks"] != len(self.train):
+            raise ValueError(
+                f"the run began with {state['tasks']:,} training tasks, but there are now "
+                f"{len(self.train):,}; restore the data, or choose a new run.dir"
+            )
+        self.position = state["position"]
+
+    def _next_requests(self) -> list[Request]:
+        """Each epoch takes every task once, in a new order."""
+        requests = []
+        for index in range(self.position, self.position + self.prompts_per_step):
+            epoch, place = divmod(index, len(self.train))
+            task = self.train[int(_order(len(self.train), self.seed, epoch)[place])]
+            seed = self.seed << 64 | index
+            requests.append(
+                Request(task=task, count=self.group_size, sampling=self.sampling, seed=seed)
+            )
+        self.position += self.prompts_per_step
+        return requests
+
+    def _limit(self, group: Group) -> Group:
+        return _with_truncated(group, _zeroed) if self.truncated == "zero" else group
+
+    def _trainable(self, group: Group) -> Group:
+        if self.truncated != "drop":
+            return group
+        return _with_truncated(group, lambda one: replace(one, reward=math.nan, segments=()))
+
+    def _summarize(self, groups: Sequence[Group]) -> Summary:
+        summary = summarize(groups)
+        if summary.metrics["answer/truncated"] < 0.25:
+            return summary
+        fate = {"score": "scored as they stand", "zero": "given 0", "drop": "left out"}
+        note = (
+            "a quarter or more of a step's answers hit the length limit (rollout.max_new_tokens="
+            f"{self.sampling.max_new_tokens}); they are {fate[self.truncated]}"
+        )
+        return replace(summary, notes=(*summary.notes, note))
+
+
+def _with_truncated(group: Group, change: Callable[[Trajectory], Trajectory]) -> Group:
+    changed = tuple(change(one) if one.truncated else one for one in group.trajectories)
+    return replace(group, trajectories=changed)
+
+
+def _zeroed(trajectory: Trajectory) -> Trajectory:
+    segments = tuple(replace(segment, rewards=()) for segment in trajectory.segments)
+    return replace(trajectory, reward=0.0, segments=segments)
+
+
+@lru_cache(maxsize=2)
+def _order(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch, 1]).permutation(count)

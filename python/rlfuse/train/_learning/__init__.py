@@ -1,0 +1,1 @@
+"""The learner of language models, and its algorithms."""

@@ -1,0 +1,26 @@
+"""The `train` keys of a language model."""
+
+from dataclasses import dataclass
+
+from rlfuse._keys import POSITIVE, Range, at_least, key
+from rlfuse.train._loop_config import LoopConfig
+
+
+@dataclass
+class TrainConfig(LoopConfig):
+    prompts_per_step: int = key(4, "groups of answers in a step", at_least(1))
+    learners: int = key(1, "processes that share the model and the batch under FSDP2", at_least(1))
+    max_staleness: int = key(
+        0,
+        "above 0, workers sample during updates, with weights at most this many steps old",
+        at_least(0),
+    )
+    lr: float = key(1e-5, "AdamW's learning rate", POSITIVE)
+    max_grad_norm: float = key(
+        1.0,
+        "`inf` turns clipping off",
+        Range(lambda norm: norm > 0, "above 0 (inf turns clipping off)"),
+    )
+    micro_batch_tokens: int = key(
+        2048, "padded tokens per backward pass; changes memory, not the update", at_least(1)
+    )

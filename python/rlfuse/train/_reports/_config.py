@@ -1,0 +1,8 @@
+"""The `log` keys."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class LogConfig:
+    pass
