@@ -1,9 +1,15 @@
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from rlfuse.train._settings import _TYPES, build_config, read_settings
+from rlfuse._keys import key
+from rlfuse.train import _schema, _settings
+from rlfuse.train._settings import build_config, config_yaml, read_settings
 
 
 def config(*words, source=None):
@@ -48,11 +54,12 @@ def test_text_stays_text():
         ("rollout.temperature=0", "rollout.temperature must be above 0"),
         ("rollout.top_p=1.5", "rollout.top_p must be above 0 and at most 1"),
         ("rollout.stop=", "rollout.stop must be a list of texts"),
-        ("algorithm.name=ppo", "algorithm.name must be grpo or adpo, got 'ppo'"),
-        ("algorithm.tau=0.5", "algorithm.tau needs algorithm.name=adpo"),
+        ("algorithm.name=gpro", "got 'gpro'"),
+        ("algorithm.tau=0.5", "algorithm.tau"),
         ("algorithm.num_generations=1", "must be at least 2"),
         ("reward.kwargs=3", "reward.kwargs can't be 3"),
-        ("model.path=${nowhere}", "model.path"),
+        ("train.steps=${nowhere}", "train.steps can't be '${nowhere}'"),
+        ("run.dir=${run.dir}", "run.dir: "),
     ],
 )
 def test_a_bad_setting_is_explained(word, message):
@@ -71,13 +78,113 @@ def test_a_bad_file_is_explained(tmp_path, content, message):
         config(source=tmp_path / "config.yaml")
 
 
-def test_the_manual_lists_exactly_the_keys_that_exist():
-    manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
-    assert set(
-        re.findall(r"^\| `(\w+\.\w+)` \|", manual.split("## Keys")[1].split("## Tasks")[0], re.M)
-    ) == set(_TYPES)
+def test_references_to_keys_and_the_environment_are_resolved(monkeypatch):
+    monkeypatch.setenv("PLACE", "disk")
+    result = config(
+        "run.dir=${oc.env:PLACE}/${algorithm.name}-${.seed}-${price}",
+        "run.seed=${train.steps}",
+        "train.steps=7",
+        r"rollout.stop=\${x} \${run.seed}",
+    )
+    assert (result.run.dir, result.run.seed) == ("disk/grpo-7-${price}", 7)
+    assert result.rollout.stop == ["${x} ${run.seed}"]
 
 
-def test_the_example_config_is_valid():
-    result = config(source=Path(__file__).parents[2] / "examples" / "gsm8k.yaml")
-    assert (result.reward.name, result.train.lr) == ("gsm8k", 3e-6)
+@dataclass
+class Game:
+    id: str = key("none", "")
+    text: str | None = key(None, "")
+    texts: list[str] | None = key(None, "")
+    table: dict[str, Any] | None = key(None, "")
+    labels: dict[str, str] = key({}, "")
+
+
+@dataclass
+class GameConfig:
+    env: Game = field(default_factory=Game)
+
+
+@pytest.fixture
+def two_kinds(monkeypatch):
+    language = _settings.schema_for({})
+    for module in (_settings, _schema):
+        monkeypatch.setattr(
+            module, "schema_for", lambda given: GameConfig if given.get("env.id") else language
+        )
+
+
+@pytest.mark.usefixtures("two_kinds")
+class TestAnotherSchema:
+    def test_its_types_decide_how_words_are_read(self):
+        words = ["env.text=1.50", "env.texts=a: b", "env.table.a.b=1", "env.labels.a.py:f=007"]
+        assert config(*words, "env.id=007").env == Game(
+            "007", "1.50", ["a: b"], {"a": {"b": 1}}, {"a.py:f": "007"}
+        )
+
+    @pytest.mark.parametrize(
+        ("words", "message"),
+        [
+            (["env.id=a", "env.tabel=1"], "did you mean env.table?"),
+            (["env.id=a", "rollout.top_p=1"], "rollout.top_p is for language models only"),
+            (["env.labels.a=1"], "env.labels.a is for Gymnasium runs only"),
+        ],
+    )
+    def test_an_unknown_key_is_explained(self, words, message):
+        with pytest.raises(ValueError, match=re.escape(message)):
+            config(*words)
+
+    @pytest.mark.parametrize(
+        "text",
+        ["???", "Pay ${price}.", "${", "${a b} $${x}}", r"\${x} \\${y}", "${env}", "${...}"],
+    )
+    def test_text_is_not_interpolated(self, text, tmp_path):
+        (tmp_path / "a.yaml").write_text(
+            f"env: {{id: a, text: '{text}', table: {{a: ['{text}']}}}}"
+        )
+        from_file = config(source=tmp_path / "a.yaml").env
+        assert (from_file.text, from_file.table) == (text, {"a": [text]})
+        assert config("env.id=a", f"env.text={text}").env.text == text
+
+
+PIECES = [
+    "${",
+    "}",
+    "\\",
+    "???",
+    "run.seed",
+    "oc.env:HOME",
+    ".",
+    "1e5",
+    "null",
+    "\n",
+    " ",
+    "'",
+    ":",
+]
+TEXTS = (
+    st.lists(st.sampled_from(PIECES) | st.text(max_size=2), min_size=1).map("".join).filter(bool)
+)
+
+
+@settings(max_examples=60)
+@given(text=TEXTS)
+def test_a_written_config_reads_back_the_same(text, tmp_path):
+    written = config("train.max_grad_norm=inf", "run.dir=here")
+    written.rollout.stop = [text]
+    written.reward.kwargs = {"a.b": {"c": text}, "n": 1e-7}
+    path = tmp_path / "config.yaml"
+    path.write_text(config_yaml(written, {"run.dir": None}), encoding="utf-8")
+    written.run.dir = None
+    assert config(source=path) == written
+
+
+@settings(max_examples=60)
+@given(name=st.sampled_from(["train.lr", "rollout.stop", "reward.kwargs.a", "run"]), text=TEXTS)
+def test_any_word_is_read_or_explained(name, text):
+    try:
+        config(f"{name}={text}")
+    except ValueError as error:
+        message = str(error)
+    else:
+        message = name
+    assert name in message

@@ -1,126 +1,139 @@
-"""Build a checked `Config` from YAML, dicts and `key=value` words."""
+"""Build a checked config from YAML, dicts and `key=value` words."""
 
 import difflib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
+from functools import reduce
 from pathlib import Path
-from typing import Any, cast, get_origin
+from typing import Any, get_origin
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from rlfuse.train import _yaml
 from rlfuse.train._kinds import schema_for
-from rlfuse.train._language._config import Config
+from rlfuse.train._schema import Schema, kinds
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
-
-_TYPES = {
-    f"{section.name}.{key.name}": key.type
-    for section in fields(Config)
-    for key in fields(cast(Any, section.type))
-}
-_KWARGS = "reward.kwargs"
 
 
 def read_settings(source: ConfigSource, words: Sequence[str] = ()) -> dict[str, Any]:
     """Return the settings of a YAML file or a dict, then of `key=value` words, by dotted key."""
     if isinstance(source, str | os.PathLike):
-        source = _read_yaml(Path(source))
+        source = _yaml.read_file(Path(source))
     elif not isinstance(source, Mapping | None):
         raise TypeError(f"config must be a YAML file's path or a dict, got {type(source).__name__}")
-    return dict([*_flatten(source or {}), *map(_parse_word, words)])
+    texts = dict(map(_split_word, words))
+    # How a value is read depends on the kind of run, which a rough reading is enough to tell.
+    rough = {key: None if text == "null" else text for key, text in texts.items()}
+    schema = Schema(schema_for({**dict(_flatten(source or {}, None)), **rough}))
+    typed = {key: _parse(key, text, schema.type_of(key)) for key, text in texts.items()}
+    earlier = {key: value for key, value in _flatten(source or {}, schema) if key not in typed}
+    return {**earlier, **typed}
 
 
 def build_config(settings: Mapping[str, Any]) -> Any:
-    schema = schema_for(settings)
-    tree = OmegaConf.structured(schema)
-    known = {
-        f"{s.name}.{k.name}": k.type for s in fields(schema) for k in fields(cast(Any, s.type))
-    }
-    tables = tuple(f"{key}." for key, kind in known.items() if get_origin(kind) is dict)
+    schema = Schema(schema_for(settings))
+    tree = OmegaConf.structured(schema.root)
     for key, value in settings.items():
-        if key not in known and not key.startswith(tables):
-            raise ValueError(f"unknown key {key}; {_suggestion(key)}")
-        if isinstance(value, os.PathLike):
-            value = os.fspath(value)
-        if key == "rollout.stop" and isinstance(value, str):
-            value = [value]
+        if schema.type_of(key) is None:
+            raise ValueError(_explain_unknown(key, schema))
         try:
-            OmegaConf.update(tree, key, value)
+            _set(tree, key, value, schema)
         except (OmegaConfBaseException, ValueError) as error:
             raise ValueError(f"{key} can't be {value!r}: {_first_line(error)}") from None
     try:
-        config = cast(Any, OmegaConf.to_object(tree))
+        config = OmegaConf.to_object(tree)
     except OmegaConfBaseException as error:
         raise ValueError(f"{error.full_key}: {_first_line(error)}") from None
-    for section in fields(config):
-        try:
-            _resolve(getattr(config, section.name))
-        except ValueError as error:
-            raise ValueError(f"{section.name}.{error}") from None
-    if hasattr(config, "resolve"):  # for rules across sections
-        config.resolve()
+    _resolve(config)
     return config
 
 
+def config_yaml(config: Any, replaced: Mapping[str, Any] | None = None) -> str:
+    """Write a built config so that it reads back the same, but for the dotted keys `replaced`."""
+    schema = Schema(type(config))
+    tree: dict[str, Any] = {}
+    for key in schema.keys:
+        *sections, name = key.split(".")
+        value = (replaced or {}).get(key, reduce(getattr, [*sections, name], config))
+        place = reduce(lambda node, section: node.setdefault(section, {}), sections, tree)
+        place[name] = _yaml.escape(value, key, schema)
+    return _yaml.write(tree)
+
+
+def _set(tree: Any, key: str, value: Any, schema: Schema) -> None:
+    kind, table = schema.type_of(key), schema.table_of(key)
+    if kind == list[str] and isinstance(value, str | os.PathLike):
+        value = [value]
+    value = _yaml.hide(value, key, schema)
+    if table and OmegaConf.select(tree, table) is None:
+        OmegaConf.update(tree, table, {})
+    if table and kind is not Any:  # nothing nests here, so a dot is part of the name
+        key, value = table, {key.removeprefix(f"{table}."): value}
+    OmegaConf.update(tree, key, value)
+
+
 def _resolve(section: Any) -> None:
+    """Check each key, then apply the rules of each section, then those across sections."""
     for key in fields(section):
-        value, allowed = getattr(section, key.name), key.metadata["allowed"]
+        value, allowed = getattr(section, key.name), key.metadata.get("allowed")
+        if is_dataclass(value):
+            try:
+                _resolve(value)
+            except ValueError as error:
+                raise ValueError(f"{key.name}.{error}") from None
+            continue
+        value = _yaml.reveal(value)
+        setattr(section, key.name, value)
         if value is not None and allowed and not allowed.allows(value):
             raise ValueError(f"{key.name} must be {allowed.expected}, got {value!r}")
     if hasattr(section, "resolve"):
         section.resolve()
 
 
-def _read_yaml(path: Path) -> Mapping[str, Any]:
-    if not path.is_file():
-        raise ValueError(f"the config file {path} doesn't exist")
-    try:
-        content = OmegaConf.to_container(OmegaConf.load(path))
-    except Exception as error:  # YAML, OmegaConf and the codec each have their own
-        hint = (
-            f". For data, write data.train={path}" if path.suffix not in (".yaml", ".yml") else ""
-        )
-        raise ValueError(f"{path} isn't a YAML config: {error}{hint}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold keys and values, not a list")
-    return cast(dict[str, Any], content)
-
-
-def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(
+    tree: Mapping[str, Any], schema: Schema | None, prefix: str = ""
+) -> Iterator[tuple[str, Any]]:
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and key not in _TYPES and not key.startswith(_KWARGS):
-            yield from _flatten(value, f"{key}.")
-        elif value is not None or key not in Config.__annotations__:  # not an empty section
+        if isinstance(value, Mapping) and not (schema and schema.type_of(key)):
+            yield from _flatten(value, schema, f"{key}.")
+        elif value is not None or not (schema and key in schema.sections):  # not an empty section
             yield key, value
 
 
-def _parse_word(word: str) -> tuple[str, Any]:
+def _split_word(word: str) -> tuple[str, str]:
     key, equals, text = word.partition("=")
     if not equals:
         raise ValueError(f"expected key=value, got {word!r}")
+    return key, text
+
+
+def _parse(key: str, text: str, kind: Any) -> Any:
     # YAML would read a folder named 007 as a number, and the stop text "Question:" as a dict.
-    is_text = _TYPES.get(key) in (str, str | None) and text != "null"
-    if is_text or (key == "rollout.stop" and not (text.startswith("[") and text.endswith("]"))):
-        return key, text
+    is_list = get_origin(kind) is list and text.startswith("[") and text.endswith("]")
+    if kind in (str, list[str]) and not is_list and text != "null":
+        return text
     try:
-        parsed = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+        return _yaml.read_value(text)
     except Exception as error:  # YAML and OmegaConf each have their own
         raise ValueError(f"{key} can't be {text!r}: {_first_line(error)}") from None
-    return key, cast(dict[str, Any], parsed)["value"]
 
 
-def _suggestion(key: str) -> str:
+def _explain_unknown(key: str, schema: Schema) -> str:
+    for kind, other in kinds().items():
+        if other.type_of(key):
+            return f"{key} is for {kind} only; env.id makes a run a Gymnasium run"
     section, _, name = key.rpartition(".")
-    same_name = [known for known in _TYPES if known.endswith(f".{name}")]
-    nearest = same_name or difflib.get_close_matches(key, _TYPES, n=1, cutoff=0.75)
-    if nearest and key not in Config.__annotations__:
-        return f"did you mean {' or '.join(nearest)}?"
-    siblings = [known for known in _TYPES if known.startswith(f"{section or name}.")]
-    return f"the keys are {', '.join(siblings or _TYPES)}"
+    same_name = [known for known in schema.keys if known.endswith(f".{name}")]
+    nearest = same_name or difflib.get_close_matches(key, schema.keys, n=1, cutoff=0.75)
+    if nearest and key not in schema.sections:
+        return f"unknown key {key}; did you mean {' or '.join(nearest)}?"
+    siblings = [known for known in schema.keys if known.startswith(f"{section or name}.")]
+    return f"unknown key {key}; the keys are {', '.join(siblings or schema.keys)}"
 
 
 def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
+    return str(_yaml.reveal(str(error))).partition("\n")[0]
