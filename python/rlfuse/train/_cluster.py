@@ -11,8 +11,11 @@ import torch
 
 
 @contextmanager
-def ray_cluster() -> Iterator[None]:
-    """Be connected to Ray. A connection that the caller made is used, and left open."""
+def ray_cluster(num_gpus: int | None = None) -> Iterator[None]:
+    """Be connected to Ray. A connection that the caller made is used, and left open.
+
+    A private Ray has `num_gpus`, by default those that torch can use: Ray would count others too.
+    """
     if ray.is_initialized():
         yield
         return
@@ -20,14 +23,21 @@ def ray_cluster() -> Iterator[None]:
         if address := os.environ.get("RAY_ADDRESS"):
             ray.init(address=address, logging_level=logging.WARNING)
         else:
-            _start_private()
+            with loopback_only():
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    num_gpus=torch.cuda.device_count() if num_gpus is None else num_gpus,
+                    logging_level=logging.WARNING,
+                )
         yield
     finally:
         ray.shutdown()
 
 
-def _start_private() -> None:
-    """Start a Ray that listens on loopback only and contacts nothing. `ray.init` has no such flag.
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """Ray nodes started within listen on loopback only and contact nothing. Ray has no such flag.
 
     Ray's single-machine mode is an environment variable for its child processes, but this process
     read it at import. And even with the dashboard and usage reports off, Ray starts an API server
@@ -39,9 +49,4 @@ def _start_private() -> None:
         patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         patch("ray._private.services.start_api_server", return_value=(None, None)),
     ):
-        ray.init(
-            address="local",
-            include_dashboard=False,
-            num_gpus=torch.cuda.device_count(),  # Ray would count GPUs that this torch can't use
-            logging_level=logging.WARNING,
-        )
+        yield
