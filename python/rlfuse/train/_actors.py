@@ -1,98 +1,65 @@
-"""Rollout workers and a learner as Ray actors, behind the interfaces of local ones."""
+"""Start a job's rollout workers and learners as Ray actors, and end them."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import ray
-import torch
-from ray.exceptions import RayTaskError
-from transformers.utils.logging import disable_progress_bar
-
-from rlfuse.rollout._records import RolloutWorker, Weights
-from rlfuse.train._placement import Seat, Seats
-from rlfuse.train._records import Job, Learner, Update
+from rlfuse.train._placement import Seats
+from rlfuse.train._records import Job
+from rlfuse.train._remote._actor import ActorLostError
+from rlfuse.train._remote._learners import LearnerGroup
+from rlfuse.train._remote._workers import WorkerPool
 
 
-@contextmanager
-def start_workers(job: Job[Any, Any], seats: Seats) -> Iterator[RolloutWorker[Any, Any]]:
-    with _actors(job.make_worker, seats.workers) as actors:
-        pool: Any = _WorkerPool(actors)
-        yield pool
-        _get([actor.call.remote("close") for actor in actors])
+@dataclass(frozen=True)
+class Team:
+    workers: WorkerPool
+    learners: LearnerGroup
 
-
-@contextmanager
-def start_learners(job: Job[Any, Any], seats: Seats) -> Iterator[Learner[Any]]:
-    with _actors(job.make_learner, seats.learners) as actors:
-        learner: Any = _RemoteLearner(actors[0])
-        yield learner
+    def peak_memory(self) -> dict[str, float]:
+        """The most that any one process of each role has held, in GiB."""
+        peaks = {}
+        for role, side in (("worker", self.workers), ("learner", self.learners)):
+            peaks[f"memory/{role}"] = max(actor.peak.host for actor in side.actors)
+            peaks[f"memory/{role}_gpu"] = max(actor.peak.gpu for actor in side.actors)
+        return {name: size / 2**30 for name, size in peaks.items() if size}
 
 
 @contextmanager
-def _actors(make: Callable[..., Any], seats: Sequence[Seat]) -> Iterator[list[Any]]:
-    actors: list[Any] = [ray.remote(_Host).options(**seat.options).remote() for seat in seats]
+def start_workers(job: Job[Any, Any], seats: Seats) -> Iterator[WorkerPool]:
+    """Rollout workers alone, for evaluation."""
+    say = partial(print, file=sys.stderr)
+    with closing(WorkerPool(job, seats.workers, len(seats.workers), say)) as workers:
+        with _starting():
+            workers.wait_until_started()
+        yield workers
+
+
+@contextmanager
+def start_team(job: Job[Any, Any], seats: Seats, say: Callable[[str], None]) -> Iterator[Team]:
+    """No actor reserves a core. Those that compute at the same time divide their node's cores."""
+    sampling, learning = len(seats.workers), len(seats.learners)
+    if job.layout.max_staleness:
+        sampling = learning = sampling + learning
+    with closing(WorkerPool(job, seats.workers, sampling, say)) as workers:
+        take_turn = workers.sleep if seats.take_turns else None
+        with closing(LearnerGroup(job, seats.learners, take_turn)) as learners:
+            with _starting():
+                if seats.take_turns:  # the samplers size their caches on empty GPUs
+                    workers.wait_until_started()
+                    workers.sleep()
+                learners.start(learning)
+                workers.wait_until_started()
+            yield Team(workers, learners)
+
+
+@contextmanager
+def _starting() -> Iterator[None]:
+    """What fails as it starts would fail again."""
     try:
-        _get([actor.start.remote(make, len(seats)) for actor in actors])
-        yield actors
-    finally:
-        for actor in actors:
-            ray.kill(actor)
-
-
-class _Host:
-    def start(self, make: Callable[..., Any], peers: int) -> None:
-        """Not in `__init__`, where Ray would bury an error in a report of the actor's death."""
-        disable_progress_bar()
-        node_id = ray.get_runtime_context().get_node_id()
-        node = next(node for node in ray.nodes() if node["NodeID"] == node_id)
-        torch.set_num_threads(max(int(node["Resources"].get("CPU", 1)) // peers, 1))
-        on_gpu = bool(ray.get_gpu_ids()) and torch.cuda.is_available()
-        self._inner = make(device="cuda" if on_gpu else "cpu")
-
-    def call(self, method: str, *args: Any) -> Any:
-        result = getattr(self._inner, method)(*args)
-        torch.cuda.empty_cache()  # the next turn on this GPU may be another actor's
-        return result
-
-
-class _WorkerPool:
-    def __init__(self, actors: Sequence[Any]) -> None:
-        self._actors = actors
-
-    def rollout(self, requests: Sequence[Any]) -> list[Any]:
-        size = math.ceil(len(requests) / len(self._actors))
-        shares = [requests[start : start + size] for start in range(0, len(requests), size)]
-        pairs = zip(self._actors, shares, strict=False)
-        results = _get([actor.call.remote("rollout", share) for actor, share in pairs])
-        return [group for groups in results for group in groups]
-
-    def load_weights(self, weights: Weights) -> None:
-        _get([actor.call.remote("load_weights", weights) for actor in self._actors])
-
-
-class _RemoteLearner:
-    def __init__(self, actor: Any) -> None:
-        self._actor = actor
-
-    def update(self, groups: Sequence[Any]) -> Update:
-        update: Update = _get(self._actor.call.remote("update", groups))
-        return update
-
-    def weights(self) -> Weights:
-        """Return a reference, so that the weights never pass through the driver."""
-        return self._actor.call.remote("weights")
-
-    def save(self, folder: Path) -> None:
-        _get(self._actor.call.remote("save", folder))
-
-
-def _get(references: Any) -> Any:
-    try:
-        return ray.get(references)
-    except RayTaskError as error:
-        if isinstance(error.cause, ValueError):  # a message for the user; Ray's adds a traceback
-            raise ValueError(str(error.cause)) from error
-        raise
+        yield
+    except ActorLostError as error:
+        raise ChildProcessError(f"{error}, while starting") from error

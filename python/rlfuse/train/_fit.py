@@ -22,5 +22,5 @@ def fit(
     function with verl's `compute_score` signature, replaces `reward.name`.
     """
     settings = build_config(read_settings(config))
-    check_usable(settings.run.dir)
+    check_usable(settings)
     return run_job(build_job(settings, train_data=train_data, val_data=val_data, reward=reward))

@@ -1,11 +1,14 @@
 """The one training loop."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from rlfuse.rollout._records import RolloutWorker
+from rlfuse.train._checkpoints import Checkpoints, Progress
+from rlfuse.train._feed import Feed
 from rlfuse.train._records import Job, Learner, Reporter, Step, Summary
 
 
@@ -14,33 +17,50 @@ def run_loop(
     workers: RolloutWorker[Any, Any],
     learner: Learner[Any],
     reporters: Sequence[Reporter],
+    *,
+    checkpoints: Checkpoints | None = None,
+    background: Executor | None = None,
+    health: Callable[[], Mapping[str, float]] = dict,
 ) -> tuple[Summary, Summary]:
-    """Train, and return the validations from before and after."""
-    config, plan = job.config.train, job.plan
-    workers.load_weights(learner.weights())
-    before = after = plan.validate(workers.rollout)
+    """Train from the last checkpoint on, and return the validations from before and after."""
+    config = job.config.train
+    start = checkpoints.restore(job.plan) if checkpoints else None
+    done = start.step if start else 0
+    feed = Feed(job, workers, done, background)
+    feed.publish(learner.weights(), done)
+    baseline = start.baseline if start else feed.validate()
     for reporter in reporters:
-        reporter.begin(before, 0)
+        reporter.begin(baseline, done)
 
-    for number in range(1, config.steps + 1):
+    validation = None
+    for number in range(done + 1, config.steps + 1):
         seconds: dict[str, float] = {}
         with _timed(seconds, "rollout"):
-            experience, rollouts = plan.collect(workers.rollout)
-        with _timed(seconds, "update"):
-            update = learner.update(experience)
-        with _timed(seconds, "sync"):
-            workers.load_weights(learner.weights())
-        validation = None
-        if number == config.steps or (config.val_every and number % config.val_every == 0):
-            with _timed(seconds, "val"):
-                validation = after = plan.validate(workers.rollout)
+            batch = feed.take(number)
+        with checkpoints.whole_step() if checkpoints else nullcontext():
+            with _timed(seconds, "update"):
+                update = learner.update(batch.experience)
+            with _timed(seconds, "sync"):
+                feed.publish(learner.weights(), number)
+            validation = None
+            if config.is_due(config.val_every, number):
+                with _timed(seconds, "val"):
+                    validation = feed.validate()
 
-        step = Step(
-            number=number, rollouts=rollouts, update=update, validation=validation, seconds=seconds
-        )
-        for reporter in reporters:
-            reporter.step(step)
-    return before, after
+            age = {"staleness": number - 1 - batch.sampled_after}
+            step = Step(
+                number=number,
+                rollouts=batch.summary,
+                update=update,
+                validation=validation,
+                seconds=seconds,
+                system={**health(), **(age if job.layout.max_staleness else {})},
+            )
+            for reporter in reporters:
+                reporter.step(step)
+            if checkpoints:
+                checkpoints.reach(Progress(step=number, plan=batch.plan_state, baseline=baseline))
+    return baseline, validation or feed.validate()
 
 
 @contextmanager

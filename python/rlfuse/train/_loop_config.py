@@ -20,6 +20,9 @@ class LoopConfig:
         3, "times that one step may lose a worker or a learner before the run stops", at_least(0)
     )
 
+    def is_due(self, every: int, step: int) -> bool:
+        return step == self.steps or (every > 0 and step % every == 0)
+
 
 @dataclass
 class RunConfig:

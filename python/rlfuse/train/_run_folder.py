@@ -1,62 +1,178 @@
-"""The files that a run leaves."""
+"""The files that a run leaves, and what may write to them."""
 
 import json
 import os
+import shutil
 from dataclasses import asdict
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from omegaconf import OmegaConf
+from filelock import BaseFileLock, FileLock, Timeout
 
+from rlfuse.train._checkpoints import saved_step
 from rlfuse.train._loop_config import Settings
 from rlfuse.train._metrics import step_metrics
 from rlfuse.train._records import Learner, Step, Summary
+from rlfuse.train._settings import build_config, config_yaml, read_settings
+from rlfuse.train._state_file import PARTIAL, check_version, flush, replacing
 
 FORMAT_VERSION = 1
 
+_LOCK = ".lock"
+# These say how a run is carried out or watched, not what it learns.
+_MAY_CHANGE = (
+    "log.",
+    "run.dir",
+    *(f"model.{name}" for name in ("attention", "gradient_checkpointing", "offload")),
+    *(f"rollout.{name}" for name in ("batch_size", "engine", "gpu_memory_utilization")),
+    *(f"rollout.{name}" for name in ("tensor_parallel_size", "workers")),
+    *(f"train.{name}" for name in ("checkpoint_every", "learners", "max_restarts", "micro_batch_")),
+    *(f"train.{name}" for name in ("steps", "timeout", "val_every")),
+)
 
-def check_usable(folder: str | None) -> None:
-    """Raise unless a new run can be written to `folder`."""
+
+def check_usable(config: Settings) -> None:
+    """Raise unless `run.dir` can take a new run, or holds one that no one is writing to."""
+    folder = config.run.dir
     path = Path(folder or "runs").expanduser().absolute()
-    if folder is not None and path.is_dir() and any(path.iterdir()):
-        content = "already holds a run" if (path / "run.json").exists() else "isn't empty"
-        raise ValueError(f"run.dir: {folder} {content}; choose a new folder")
     nearest = next(place for place in (path, *path.parents) if place.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise ValueError(f"run.dir: {nearest} isn't a folder that can be written to")
+    if folder is None or nearest != path:
+        return
+    if (path / "run.json").exists():
+        _lock(path).release()
+    elif any(entry.name != _LOCK and entry.suffix != PARTIAL for entry in path.iterdir()):
+        raise ValueError(f"run.dir: {folder} isn't empty; choose a new folder")
+
+
+def read_facts(path: Path) -> dict[str, Any]:
+    file = path / "run.json"
+    try:
+        facts = dict(json.loads(file.read_text()))
+    except (TypeError, ValueError):
+        raise ValueError(f"{file} is damaged") from None
+    check_version(file, facts.get("format_version"), FORMAT_VERSION)
+    return facts
 
 
 class RunFolder:
+    """Holds the folder's lock, which the system releases however the process ends."""
+
     def __init__(self, config: Settings) -> None:
-        check_usable(config.run.dir)
+        check_usable(config)
         self.path = Path(config.run.dir).expanduser() if config.run.dir else _new_folder()
         self.path.mkdir(parents=True, exist_ok=True)
-        self._facts: dict[str, float] = {"format_version": FORMAT_VERSION}
-        # Of two runs that start together, one fails here.
-        with (self.path / "run.json").open("x") as file:
-            json.dump(self._facts, file)
-        settings = asdict(cast(Any, config))
-        settings["run"]["dir"] = None  # so that the file can start another run
-        OmegaConf.save(OmegaConf.create(settings), self.path / "config.yaml")
+        self.checkpoint, self.model = self.path / "checkpoint.pt", self.path / "model"
+        self._metrics = self.path / "metrics.jsonl"
+        self._steps = config.train.steps
+        self.last_step = 0
+        self._lock = _lock(self.path)
+        try:
+            self._open(config)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def is_finished(self) -> bool:
+        return self.model.is_dir() and self._facts.get("model_step") == self._steps
+
+    def validation_rewards(self) -> tuple[float, float]:
+        """Of a finished run, before and after training."""
+        if "val_reward_after" in self._facts:
+            return self._facts["val_reward_before"], self._facts["val_reward_after"]
+        last = json.loads(self._metrics.read_text().splitlines()[-1])
+        return self._facts["val_reward_before"], last["val/reward"]
 
     def begin(self, baseline: Summary, done: int) -> None:
-        self._facts["val_reward_before"] = baseline.reward
-        partial = self.path / "run.json.partial"
-        partial.write_text(json.dumps(self._facts) + "\n")
-        partial.replace(self.path / "run.json")
+        self._note(val_reward_before=baseline.reward)
+        with self._metrics.open("a+b") as file:  # line n holds step n
+            file.seek(0)
+            for _ in range(done):
+                file.readline()
+            file.truncate(file.tell())
+        self.last_step = done
 
     def step(self, step: Step) -> None:
-        line = json.dumps(step_metrics(step), allow_nan=False)
-        with (self.path / "metrics.jsonl").open("a") as file:
+        line = json.dumps(step_metrics(step), allow_nan=False, default=float)
+        with self._metrics.open("a") as file:
             file.write(line + "\n")
+        self.last_step = step.number
 
-    def save_model(self, learner: Learner[Any]) -> Path:
+    def save_model(self, learner: Learner[Any], validation: Summary) -> None:
         """Save so that `model/` is either whole or absent."""
-        partial = self.path / "model.partial"
-        learner.save(partial.absolute())
-        return partial.rename(self.path / "model")
+        new, old = self.path / f"model{PARTIAL}", self.path / f"old_model{PARTIAL}"
+        try:
+            learner.save(new.absolute())
+            for file in new.rglob("*"):
+                flush(file)
+            if self.model.exists():
+                self.model.rename(old)
+            new.rename(self.model)
+        finally:
+            shutil.rmtree(new, ignore_errors=True)
+        self._note(model_step=self._steps, val_reward_after=validation.reward)
+        shutil.rmtree(old, ignore_errors=True)
+
+    def _open(self, config: Settings) -> None:
+        self._facts: dict[str, Any] = {"format_version": FORMAT_VERSION}
+        has_steps = self._metrics.exists() and self._metrics.stat().st_size > 0
+        if has_steps or self.checkpoint.exists() or self.model.exists():
+            self._facts = read_facts(self.path)
+            self._check_resumable(config)
+            if self.is_finished():
+                return
+        for leftover in self.path.glob(f"*{PARTIAL}"):
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+        self._note()
+        with replacing(self.path / "config.yaml") as partial:
+            # Without the folder, the file can start another run.
+            partial.write_text(config_yaml(config, {"run.dir": None}), encoding="utf-8")
+
+    def _check_resumable(self, config: Settings) -> None:
+        stored = build_config(read_settings(self.path / "config.yaml"))
+        old, new = _by_key(stored), _by_key(config)
+        for key, value in new.items():
+            if old.get(key) != value and not key.startswith(_MAY_CHANGE):
+                raise ValueError(
+                    f"run.dir: {self.path} already holds a run with {key}={old.get(key)!r}, not "
+                    f"{value!r}; repeat its settings to resume it, or choose a new folder"
+                )
+        if self.model.is_dir():
+            self._facts.setdefault("model_step", stored.train.steps)
+        if self.is_finished():
+            return
+        if self.model.is_dir() and not self.checkpoint.exists():
+            raise ValueError(
+                f"run.dir: {self.path} already holds a run, with no checkpoint to go on from; "
+                f"choose a new folder, with model.path={self.model}"
+            )
+        if (done := saved_step(self.checkpoint)) > self._steps:
+            raise ValueError(f"train.steps is {self._steps}, but {self.path} is at step {done}")
+
+    def _note(self, **facts: float) -> None:
+        self._facts.update(facts)
+        with replacing(self.path / "run.json") as partial:
+            partial.write_text(json.dumps(self._facts, default=float) + "\n")
+
+
+def _by_key(config: Any) -> dict[str, Any]:
+    sections = asdict(config).items()
+    return {f"{name}.{key}": value for name, section in sections for key, value in section.items()}
+
+
+def _lock(path: Path) -> BaseFileLock:
+    lock = FileLock(path / _LOCK, thread_local=False)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise ValueError(f"run.dir: another run is writing to {path}") from None
+    return lock
 
 
 def _new_folder() -> Path:

@@ -1,0 +1,111 @@
+"""Watch and disturb `rlfuse train` from outside."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+
+ROWS = [{"prompt": "abcdefghij"[:n]} for n in range(1, 11)]
+REWARD_FILE = """
+def digits(data_source, solution_str, ground_truth, extra_info):
+    return sum(map(str.isdigit, solution_str)) / 6
+"""
+PATIENCE = 600
+
+
+def digit_task(folder):
+    """Settings with which a tiny model learns to answer in digits."""
+    (folder / "reward.py").write_text(REWARD_FILE)
+    (folder / "tasks.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    return {
+        "data.train": str(folder / "tasks.jsonl"),
+        "reward.name": f"{folder / 'reward.py'}:digits",
+        "rollout.max_new_tokens": 6,
+        "train.lr": 0.01,
+    }
+
+
+def metrics_of(folder):
+    """The whole lines that the run has logged so far."""
+    path = folder / "metrics.jsonl"
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [json.loads(line) for line in lines]
+
+
+def learning(metrics):
+    """The metrics that don't describe the machine."""
+    skipped = ("time/", "memory/", "restarts")
+    return [{k: v for k, v in step.items() if not k.startswith(skipped)} for step in metrics]
+
+
+def survivors(processes):
+    deadline = time.monotonic() + 60
+    while True:
+        alive = []
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    alive.append(process.cmdline())
+        if not alive or time.monotonic() > deadline:
+            return alive
+        time.sleep(0.2)
+
+
+class Command:
+    def __init__(self, process, log):
+        self.process, self._log = process, log
+
+    def output(self):
+        return self._log.read_text()
+
+    def family(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def actors(self, role):
+        found = []
+        for process in self.family():
+            with suppress(psutil.NoSuchProcess):
+                if " ".join(process.cmdline()).startswith(f"ray::{role}"):
+                    found.append(process)
+        return found
+
+    def until(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            assert self.process.poll() is None, self.output()
+            assert time.monotonic() < deadline, self.output()
+            time.sleep(0.005)
+
+    @contextmanager
+    def paused(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+
+@contextmanager
+def training(settings, log):
+    """The command in a process group of its own, as a shell starts it."""
+    words = [f"{key}={value}" for key, value in settings.items()]
+    environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    with log.open("w") as file:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "rlfuse", "train", *words],
+            cwd=log.parent,
+            env=environment,
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
+        )
+    try:
+        yield Command(process, log)
+    finally:
+        process.kill()
+        process.wait()

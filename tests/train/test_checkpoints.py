@@ -1,0 +1,190 @@
+"""Checkpoints and the run folder, around the real loop in this process."""
+
+import os
+import shutil
+import signal
+import subprocess
+from collections import Counter
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from rlfuse.train import fit
+from rlfuse.train._checkpoints import Checkpoints, saved_step
+from rlfuse.train._interrupts import Interrupts
+from rlfuse.train._loop import run_loop
+from rlfuse.train._run_folder import RunFolder
+from rlfuse.train._state_file import read_state, write_state
+from support.in_process import make_job
+from support.runs import digit_task, learning, metrics_of
+from support.tiny_models import save_checkpoint
+
+
+@pytest.fixture(scope="module")
+def task(tmp_path_factory):
+    place = tmp_path_factory.mktemp("task")
+    return {**digit_task(place), "model.path": save_checkpoint(place / "start"), "train.steps": 4}
+
+
+@pytest.fixture
+def settings(task, tmp_path):
+    return {**task, "run.dir": tmp_path / "run"}
+
+
+def train(settings, on_step=lambda step: None):
+    """What `run_job` does, without Ray. Returns the warnings."""
+    job, said, interrupts = make_job(settings), [], Interrupts()
+    learner = job.make_learner(device="cpu")
+    watcher = SimpleNamespace(begin=lambda *_: None, step=on_step)
+    with (
+        closing(RunFolder(job.config)) as folder,
+        closing(job.make_worker(device="cpu")) as worker,
+        interrupts.handled(),
+    ):
+        checkpoints = Checkpoints(
+            folder.checkpoint,
+            job.config.train,
+            lambda function, *args: function(learner, *args),
+            interrupts,
+            said.append,
+        )
+        try:
+            _, after = run_loop(job, worker, learner, [watcher, folder], checkpoints=checkpoints)
+        except KeyboardInterrupt:
+            checkpoints.save()
+            return said
+        folder.save_model(learner, after)
+    return said
+
+
+def stop_at(number, signals=1):
+    def on_step(step):
+        for _ in range(signals if step.number == number else 0):
+            signal.raise_signal(signal.SIGTERM)
+
+    return on_step
+
+
+def test_a_run_stopped_at_an_epochs_end_sees_each_prompt_once_per_epoch(settings):
+    settings |= {"data.val_size": 6, "train.prompts_per_step": 2}
+    seen = Counter()
+
+    def watch(step):
+        seen.update({attempt.prompt for attempt in step.rollouts.attempts})
+        stop_at(2)(step)
+
+    train(settings, watch)
+    assert list(seen.values()) == [1] * 4
+    train(settings, watch)
+    assert list(seen.values()) == [2] * 4
+    assert [step["step"] for step in metrics_of(settings["run.dir"])] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "dapo", "ppo"])
+def test_a_finished_run_goes_on_as_if_it_had_been_longer(settings, tmp_path, algorithm):
+    settings |= {"algorithm.name": algorithm, "train.val_every": 2}
+    train(settings | {"run.dir": tmp_path / "long"})
+    train(settings | {"train.steps": 2})
+    train(settings)
+    assert learning(metrics_of(tmp_path / "run")) == learning(metrics_of(tmp_path / "long"))
+    models = [(tmp_path / run / "model/model.safetensors").read_bytes() for run in ("run", "long")]
+    assert models[0] == models[1]
+
+
+def test_a_second_signal_saves_no_half_done_step_and_a_torn_line_goes(settings, tmp_path):
+    train(settings | {"train.checkpoint_every": 2}, stop_at(4, signals=2))
+    assert saved_step(tmp_path / "run/checkpoint.pt") == 2
+    with (tmp_path / "run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "rew')
+    train(settings)
+    assert [step["step"] for step in metrics_of(tmp_path / "run")] == [1, 2, 3, 4]
+
+
+def test_a_finished_run_is_returned_untouched(settings):
+    train(settings)
+    files = {path: path.stat().st_mtime_ns for path in settings["run.dir"].rglob("[!.]*")}
+    result = fit(settings)
+    assert result.val_reward_after == metrics_of(result.run_dir)[-1]["val/reward"]
+    assert files == {path: path.stat().st_mtime_ns for path in files}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"train.lr": 0.5}, r"already holds a run with train\.lr=0\.01, not 0\.5"),
+        ({"train.steps": 1}, r"train\.steps is 1, but .* is at step 2"),
+    ],
+)
+def test_other_settings_do_not_resume_a_run(settings, change, message):
+    train(settings, stop_at(2))
+    config = (settings["run.dir"] / "config.yaml").read_text()
+    with pytest.raises(ValueError, match=message):
+        fit(settings | change)
+    assert (settings["run.dir"] / "config.yaml").read_text() == config
+    assert len(metrics_of(settings["run.dir"])) == 2
+
+
+def test_other_data_does_not_resume_a_run(settings, tmp_path):
+    settings["data.train"] = shutil.copy(settings["data.train"], tmp_path)
+    train(settings, stop_at(2))
+    with open(settings["data.train"], "a") as file:
+        file.write('{"prompt": "one more"}\n')
+    with pytest.raises(ValueError, match="began with 8 training tasks, but there are now 9"):
+        train(settings)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    command = ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", tmp_path]
+    if not shutil.which("mount") or subprocess.run(command, check=False).returncode:
+        pytest.skip("can't mount a small disk here")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(settings, small_disk):
+    filler, checkpoint, kept = small_disk / "filler", small_disk / "run/checkpoint.pt", []
+
+    def fill_for_one_step(step):
+        if step.number == 2:
+            kept.append(checkpoint.read_bytes())
+            filler.write_bytes(bytes(shutil.disk_usage(small_disk).free - len(kept[0]) // 2))
+        if step.number == 3:
+            kept.append(checkpoint.read_bytes())
+            filler.unlink()
+
+    (warning,) = train(settings | {"train.checkpoint_every": 1}, fill_for_one_step)
+    assert "No space left on device. The checkpoint of step 1 stays." in warning
+    assert kept[0] == kept[1]
+    assert saved_step(checkpoint) == 4
+    assert not list(checkpoint.parent.glob("*.partial"))
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_loading_runs_no_code(tmp_path):
+    write_state(tmp_path / "state.pt", {"trap": Trap(tmp_path / "sprung")})
+    with pytest.raises(ValueError, match="holds objects other than tensors"):
+        read_state(tmp_path / "state.pt")
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_files_that_are_not_ours_are_named(tmp_path):
+    path = tmp_path / "state.pt"
+    torch.save({"format_version": 99, "state": {}}, path)
+    with pytest.raises(ValueError, match=r"format version 99.*upgrade"):
+        read_state(path)
+    path.write_bytes(path.read_bytes()[:-40])
+    with pytest.raises(ValueError, match="is damaged"):
+        read_state(path)
+    torch.save({"weight": torch.ones(1)}, path)
+    with pytest.raises(ValueError, match="isn't an rlfuse checkpoint"):
+        read_state(path)

@@ -1,0 +1,143 @@
+"""Hangs, repeated deaths and shared GPUs on real Ray, with a job that starts quickly."""
+
+import os
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+import ray
+
+from rlfuse.train import _run
+from rlfuse.train._cluster import ray_cluster
+from rlfuse.train._placement import Layout, Seat, Seats
+from rlfuse.train._records import Attempt, Job, Summary, Update
+from rlfuse.train._run import run_job
+from rlfuse.train._settings import build_config
+from support.runs import metrics_of
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("RAY_ADDRESS", raising=False)
+        with ray_cluster():
+            yield
+
+
+def counting_job(place, fault=lambda role, count: None, **settings):
+    """The policy is a count of updates, and earns itself as its reward. Local, to be pickled."""
+
+    def did(role, what):
+        with (place / "calls").open("a") as file:
+            file.write(f"{role} {what}\n")
+
+    class Worker:
+        def __init__(self, device):
+            self.count = 0
+
+        def rollout(self, requests):
+            did("worker", "works")
+            fault("worker", self.count)
+            return [self.count]
+
+        def load_weights(self, weights):
+            did("worker", "works")
+            self.count = weights
+
+        def sleep(self):
+            did("worker", "sleeps")
+
+        def close(self):
+            pass
+
+    class Learner:
+        def __init__(self, device):
+            self.count = 0
+
+        def update(self, experience):
+            did("learner", "works")
+            fault("learner", self.count)
+            self.count += 1
+            return Update(loss=0, grad_norm=0, backend="none")
+
+        def weights(self):
+            did("learner", "works")
+            return self.count
+
+        def sleep(self):
+            did("learner", "sleeps")
+
+        def state_dict(self):
+            did("learner", "works")
+            return {"count": self.count}
+
+        def load_state_dict(self, state):
+            self.count = state["count"]
+
+        def save(self, folder):
+            Path(folder).mkdir()
+
+    class Plan:
+        def collect(self, rollout):
+            return [], self.validate(rollout)
+
+        def validate(self, rollout, samples=None):
+            (reward,) = rollout([None])
+            return Summary(
+                metrics={"reward/mean": reward}, attempts=[Attempt(group=0, reward=reward)]
+            )
+
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    keys = {f"train.{key}": value for key, value in settings.items()}
+    return Job(
+        config=build_config({"train.steps": 4, "run.dir": place / "run", **keys}),
+        description="a count",
+        plan=Plan(),
+        make_worker=Worker,
+        make_learner=Learner,
+        layout=Layout(),
+    )
+
+
+def test_actors_that_hang_are_replaced(tmp_path, capsys):
+    def hang_once(role, count):
+        if count == 3 and not (tmp_path / role).exists():
+            (tmp_path / role).touch()
+            time.sleep(3600)
+
+    run_job(counting_job(tmp_path, hang_once, timeout=5, checkpoint_every=2))
+    out = capsys.readouterr().out
+    assert "worker 0 didn't answer within train.timeout" in out
+    assert "Restarting from step 2, as learner 0 didn't answer" in out
+    assert [step["reward/mean"] for step in metrics_of(tmp_path / "run")] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(("victim", "saved"), [("worker", 2), ("learner", 0)])
+def test_a_step_that_always_kills_ends_the_run(tmp_path, victim, saved):
+    def die(role, count):
+        if (role, count) == (victim, 2):
+            os._exit(1)
+
+    with pytest.raises(ChildProcessError, match=rf"{victim} 0 died.*max_restarts=1 is used up"):
+        run_job(counting_job(tmp_path, die, max_restarts=1))
+    assert _run.saved_step(tmp_path / "run/checkpoint.pt") == saved
+    assert ray.get(ray.put(7)) == 7  # the caller's Ray stays up
+
+
+def test_on_shared_gpus_one_side_sleeps_while_the_other_works(tmp_path, monkeypatch):
+    seat = Seat(options={"num_cpus": 0})
+    seats = Seats(learners=[seat], workers=[seat], take_turns=True)
+    monkeypatch.setattr(_run, "reserve", lambda layout: nullcontext(seats))
+    run_job(counting_job(tmp_path, checkpoint_every=1))
+
+    awake = set()
+    for role, what in map(str.split, (tmp_path / "calls").read_text().splitlines()):
+        (awake.add if what == "works" else awake.discard)(role)
+        assert len(awake) < 2
+    assert [step["reward/mean"] for step in metrics_of(tmp_path / "run")] == [0, 1, 2, 3]
