@@ -48,7 +48,7 @@ def interrupted(settings, place):
         run.until(lambda: logged(settings) >= 2)
         with run.paused():
             family = run.family()
-            with pytest.raises(ValueError, match="run.dir") as second_run:
+            with pytest.raises(ValueError, match=r"run\.dir") as second_run:
                 fit(settings)
             os.killpg(run.process.pid, signal.SIGINT)
         status = run.process.wait(PATIENCE)
