@@ -1,14 +1,10 @@
 import pytest
 import torch
 
-from rlfuse.data import read_tasks
 from rlfuse.models import score
 from rlfuse.rollout._checkpoint import load_model
-from rlfuse.rollout._prompts import encode_prompt
-from rlfuse.rollout._records import Request, Sampling
-from rlfuse.rollout._reward import Reward
-from rlfuse.rollout._sampler import Prompt, TransformersSampler
-from rlfuse.rollout._single_turn import SingleTurnWorker
+from rlfuse.rollout._records import Prompt, Sampling
+from rlfuse.rollout._sampler import TransformersSampler
 from support.tiny_models import VOCAB, save_checkpoint, tiny_model, tiny_tokenizer
 
 PROMPTS = [Prompt([5, 6, 7, 8, 9, 10, 11], 6, seed=1), Prompt([12, 13], 6, seed=2)]
@@ -21,6 +17,23 @@ def sample(model, prompts=PROMPTS, batch_size=64, **sampling):
 
 def tokens_of(groups):
     return [completion.tokens for group in groups for completion in group]
+
+
+def assert_scored_alike(model, prompts, groups, temperature=1.0):
+    for prompt, group in zip(prompts, groups, strict=True):
+        assert len(group) == prompt.count
+        for completion in group:
+            ids = torch.tensor([[*prompt.tokens, *completion.tokens]])
+            expected = score(model, ids, temperature=temperature).logprobs[0, len(prompt.tokens) :]
+            torch.testing.assert_close(torch.tensor(completion.logprobs), expected)
+
+
+def input_shapes(model):
+    shapes = []
+    model.get_input_embeddings().register_forward_hook(
+        lambda _, args, out: shapes.append(out.shape[:2])
+    )
+    return shapes
 
 
 @pytest.mark.parametrize(
@@ -40,11 +53,7 @@ def test_logprobs_equal_the_learners(family, overrides):
     groups = sample(model, temperature=1.3, top_p=0.95)
 
     assert len(set(map(len, tokens_of(groups)))) > 2
-    for prompt, group in zip(PROMPTS, groups, strict=True):
-        for completion in group:
-            ids = torch.tensor([[*prompt.tokens, *completion.tokens]])
-            expected = score(model, ids, temperature=1.3).logprobs[0, len(prompt.tokens) :]
-            torch.testing.assert_close(torch.tensor(completion.logprobs), expected)
+    assert_scored_alike(model, PROMPTS, groups, temperature=1.3)
 
 
 def test_the_checkpoints_sampling_defaults_are_ignored_but_both_end_ids_count(tmp_path):
@@ -86,10 +95,8 @@ def test_temperature_zero_is_greedy():
 
 
 def test_each_prompt_is_computed_once():
-    model, shapes = tiny_model(), []
-    model.model.embed_tokens.register_forward_hook(
-        lambda _, args, out: shapes.append(out.shape[:2])
-    )
+    model = tiny_model()
+    shapes = input_shapes(model)
     sample(model, max_new_tokens=2)
     assert shapes == [(2, 7), (12, 1)]
 
@@ -122,28 +129,43 @@ def test_a_model_without_a_cache_is_an_error():
         sample(tiny_model("bert"))
 
 
-def test_a_model_without_a_chat_template_takes_plain_prompts_only():
-    tokenizer = tiny_tokenizer(chat=False)
-    two = [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
-    plain, chat = read_tasks([{"prompt": "1+1="}, {"prompt": two}])
-    assert tokenizer.decode(encode_prompt(tokenizer, plain)) == "1+1="
-    with pytest.raises(ValueError, match=r"row 2: .*no chat template"):
-        encode_prompt(tokenizer, chat)
+@pytest.mark.parametrize(
+    ("family", "overrides", "prefills"),
+    [
+        ("llama", {}, [(1, 69), (3, 10)]),
+        ("gpt2", {}, [(1, 69), (3, 10)]),
+        ("gemma2", {"sliding_window": 4}, [(3, 79)]),
+        ("mistral", {"sliding_window": 4}, [(3, 79)]),
+        ("mamba", {}, [(1, 70), (1, 79), (1, 72)]),
+    ],
+)
+def test_equal_prompts_and_common_prefixes_are_computed_once(family, overrides, prefills):
+    model, common = tiny_model(family, **overrides), list(range(10, 80))
+    ends = [[7, 8], [], [5] * 9, [7, 8], []]
+    prompts = [Prompt(common + end, 1, seed) for seed, end in enumerate(ends)]
+    shapes = input_shapes(model)
+    groups = sample(model, prompts, max_new_tokens=6)
+
+    assert [shape for shape in shapes if shape[1] > 1] == prefills
+    assert_scored_alike(model, prompts, groups)
+    assert tokens_of(groups) == tokens_of(sample(model, prompts, batch_size=1, max_new_tokens=6))
 
 
-def test_a_trajectory_trains_on_the_answer_and_its_end_token(tmp_path):
-    model = tiny_model(pad_token_id=2)
-    reward = Reward(lambda solution_str, **_: len(solution_str))
-    worker = SingleTurnWorker(save_checkpoint(tmp_path, model), reward, batch_size=64, device="cpu")
-    (task,) = read_tasks([{"prompt": "hi"}])
-    request = Request(task=task, count=32, sampling=Sampling(max_new_tokens=40), seed=0)
-    (group,) = worker.rollout([request])
+def test_a_batch_is_filled_with_whole_groups_of_any_size():
+    model = tiny_model()
+    shapes = input_shapes(model)
+    prompts = [Prompt([5, 6 + n], count, seed=0) for n, count in enumerate([1, 1, 2, 5, 1])]
+    sample(model, prompts, batch_size=4, max_new_tokens=1)
+    assert shapes == [(3, 2), (1, 2), (1, 2)]
+    assert sample(model, []) == []
 
-    ended = [one for one in group.trajectories if not one.truncated]
-    assert ended
-    for one in ended:
-        assert tiny_tokenizer().decode(one.tokens[:5]) == "<s>hi|>"
-        assert one.tokens[-1] == 2
-        assert one.sampled == (False,) * 5 + (True,) * (len(one.tokens) - 5)
-        assert "</s>" not in one.text
-        assert one.reward == len(one.text)
+
+def test_weights_that_are_left_out_are_kept_through_sleep():
+    sampler, changed = TransformersSampler(tiny_model(), tiny_tokenizer(), 64), tiny_model()
+    name = "model.layers.0.self_attn.q_proj.weight"
+    weight = changed.get_parameter(name).data.neg_().numpy()
+    sampler.sleep()
+    sampler.load_weights({name: weight})
+    assert_scored_alike(changed, PROMPTS, sampler.sample(PROMPTS, Sampling(max_new_tokens=4)))
+    with pytest.raises(ValueError, match=r"no parameter base_model\.model"):
+        sampler.load_weights({f"base_model.{name}": weight})

@@ -17,58 +17,90 @@ from rlfuse.ops import token_logprobs
 from rlfuse.rollout._checkpoint import end_token_ids
 from rlfuse.rollout._records import Completion, Prompt, Sampling
 
+_SHARED_TOKENS = 64  # a shorter common prefix isn't worth a call of its own
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # vLLM pins an older transformers
+
 
 class TransformersSampler:
     def __init__(self, model: Any, tokenizer: Any, batch_size: int) -> None:
         self._model = model
+        self._device = model.device
         self.tokenizer = tokenizer
         self._batch_size = batch_size
         self.end_ids = end_token_ids(model, tokenizer)
         self._accepted = set(inspect.signature(model.forward).parameters)
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._accepted), "cache")
+        self._can_pad = "position_ids" in self._accepted  # else padding could shift its positions
+        self._can_pad_within = self._can_pad and _attends_to_all(model)
 
     def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Completion]]:
         """Return each prompt's completions. A batch holds whole groups, and at least one."""
-        per_batch = max(self._batch_size // max(prompt.count for prompt in prompts), 1)
-        if "position_ids" not in self._accepted:
-            per_batch = 1  # padding could shift its positions
-        groups = []
-        for start in range(0, len(prompts), per_batch):
-            batch = prompts[start : start + per_batch]
-            completions = iter(self._decode(batch, sampling))
-            groups += [[next(completions) for _ in range(prompt.count)] for prompt in batch]
+        self._move(self._device)
+        groups: list[list[Completion]] = [[] for _ in prompts]
+        for batch in self._batches(prompts):
+            completions = iter(self._decode([prompts[index] for index in batch], sampling))
+            for index in batch:
+                groups[index] = [next(completions) for _ in range(prompts[index].count)]
         return groups
 
     def text(self, completion: Completion) -> str:
-        tokens = completion.tokens
-        spoken = tokens[:-1] if tokens[-1] in self.end_ids else tokens
-        return str(self.tokenizer.decode(spoken, skip_special_tokens=True))
+        return answer_text(completion, self.tokenizer, self.end_ids)
 
     @torch.no_grad()
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        with warnings.catch_warnings():
-            # Arrays in Ray's store are read-only, and are only read here.
-            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            for name, parameter in self._model.named_parameters():
-                if name in weights:
-                    parameter.copy_(torch.from_numpy(weights[name]))
+        self._move(self._device)
+        parameters = dict(self._model.named_parameters())
+        if unknown := sorted(weights.keys() - parameters.keys()):
+            raise ValueError(f"the sampler's model has no parameter {unknown[0]}")
+        for name, tensor in as_tensors(weights).items():
+            parameters[name].copy_(tensor)
 
     def sleep(self) -> None:
+        self._move(torch.device("cpu"))
         torch.cuda.empty_cache()
 
     def close(self) -> None:
         pass
 
+    def _move(self, device: torch.device) -> None:
+        if self._model.device != device:
+            self._model.to(device)
+
+    def _batches(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        """Return the prompts' indices, in an order that brings common prefixes together."""
+        batches: list[list[int]] = []
+        room = length = 0
+        for index in sorted(range(len(prompts)), key=lambda index: tuple(prompts[index].tokens)):
+            prompt = prompts[index]
+            if prompt.count > room or not (self._can_pad or len(prompt.tokens) == length):
+                batches.append([])
+                room, length = self._batch_size, len(prompt.tokens)
+            batches[-1].append(index)
+            room -= prompt.count
+        return batches
+
+    def _prefill(self, prompts: Sequence[tuple[int, ...]]) -> tuple[Tensor, Any, Tensor]:
+        """Return the logits, cache and mask of distinct prompts, computing a common prefix once."""
+        shared = _common_length(prompts) if self._can_pad_within and len(prompts) > 1 else 0
+        shared = shared if shared >= _SHARED_TOKENS else 0
+        width = max(map(len, prompts))
+        padded = [p[:shared] + (-1,) * (width - len(p)) + p[shared:] for p in prompts]
+        ids = torch.tensor(padded, device=self._device)
+        ids, mask = ids.clamp(min=0), (ids >= 0).long()
+        cache = None
+        if shared:
+            _, cache = self._forward(ids[:1, :shared], mask[:1, :shared], None)
+            cache.reorder_cache(ids.new_zeros(len(prompts)))
+        return *self._forward(ids[:, shared:], mask, cache), mask
+
     @torch.no_grad()
     def _decode(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
-        device = self._model.device
-        width = max(len(prompt.tokens) for prompt in prompts)
-        padded = [[-1] * (width - len(p.tokens)) + list(p.tokens) for p in prompts]
-        ids = torch.tensor(padded, device=device)
-        mask = (ids >= 0).long()
-        logits, cache = self._forward(ids.clamp(min=0), mask, None)
+        device = self._device
+        distinct: dict[tuple[int, ...], int] = {}
+        sources = [distinct.setdefault(tuple(prompt.tokens), len(distinct)) for prompt in prompts]
+        logits, cache, mask = self._prefill(list(distinct))
 
-        counts = torch.tensor([prompt.count for prompt in prompts], device=device)
-        rows = torch.repeat_interleave(counts)
+        rows = torch.tensor(np.repeat(sources, [prompt.count for prompt in prompts]), device=device)
         cache.reorder_cache(rows)
         logits, mask = logits[rows], mask[rows]
         draws = torch.cat([_draws(prompt, sampling) for prompt in prompts]).to(device)
@@ -101,17 +133,18 @@ class TransformersSampler:
         # Each family knows what its cached steps take: Mamba's, for one, must not get the mask.
         inputs = self._model.prepare_inputs_for_generation(
             ids,
-            cache=cache,
             attention_mask=mask,
             use_cache=True,
             is_first_iteration=cache is None,
+            **{self._cache_name: cache},
             **{name: value for name, value in optional.items() if name in self._accepted},
         )
         output = self._model(**inputs)
-        if getattr(output, "cache", None) is None:
+        cache = getattr(output, self._cache_name, None)
+        if cache is None:
             name = type(self._model).__name__
             raise ValueError(f"model.path: {name} keeps no transformers cache to sample with")
-        return output.logits[:, -1].float(), output.cache
+        return output.logits[:, -1].float(), cache
 
     def _has_ended(self, tokens: list[int], stop: tuple[str, ...]) -> bool:
         if tokens[-1] in self.end_ids:
@@ -122,6 +155,38 @@ class TransformersSampler:
         reach = max(len(text.encode()) for text in stop) + 1
         tail = self.tokenizer.decode(tokens[-reach:])
         return any(text in tail for text in stop)
+
+
+def answer_text(completion: Completion, tokenizer: Any, end_ids: frozenset[int]) -> str:
+    tokens = completion.tokens
+    spoken = tokens[:-1] if tokens and tokens[-1] in end_ids else tokens
+    return str(tokenizer.decode(spoken, skip_special_tokens=True))
+
+
+def as_tensors(weights: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+    with warnings.catch_warnings():
+        # Arrays in Ray's store are read-only, and samplers only read them.
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return {name: torch.from_numpy(array) for name, array in weights.items()}
+
+
+def _attends_to_all(model: Any) -> bool:
+    """Windows and recurrent layers count the padding between a common prefix and the rest."""
+    config = model.config.get_text_config()
+    return (
+        model.is_backend_compatible()
+        and not getattr(model, "_is_stateful", False)
+        and not getattr(config, "sliding_window", None)
+        and not getattr(config, "attention_chunk_size", None)
+        and set(getattr(config, "layer_types", None) or ()) <= {"full_attention"}
+    )
+
+
+def _common_length(prompts: Sequence[tuple[int, ...]]) -> int:
+    """Each prompt keeps at least its last token, whose logits start the answer."""
+    first, last = min(prompts), max(prompts)
+    limit = min(map(len, prompts)) - 1
+    return next((index for index in range(limit) if first[index] != last[index]), limit)
 
 
 def _draws(prompt: Prompt, sampling: Sampling) -> Tensor:
