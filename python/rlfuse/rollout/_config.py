@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from rlfuse._keys import POSITIVE, Range, at_least, key, one_of
 
+_VLLM_MEMORY = 0.7  # the rest is for a weight update's buffers, and for a sleeping learner
+
 
 @dataclass
 class RolloutConfig:
@@ -30,5 +32,29 @@ class RolloutConfig:
     )
     workers: int = key(1, "sampling processes, each with a copy of the model", at_least(1))
     batch_size: int = key(
-        64, "answers that a worker samples at once; at least one group", at_least(1)
+        64, "answers that a worker samples at once; transformers takes whole groups", at_least(1)
     )
+    engine: str = key("transformers", "what samples the answers", one_of("transformers", "vllm"))
+    tensor_parallel_size: int = key(
+        1, "GPUs of one node that hold a vLLM worker's model between them", at_least(1)
+    )
+    gpu_memory_utilization: float | None = key(
+        None,
+        "the share of each GPU that vLLM fills with its weights and cache while it is awake",
+        Range(lambda share: 0 < share <= 1, "above 0 and at most 1"),
+        shown=f"{_VLLM_MEMORY} for `vllm`",
+    )
+    placement: str = key(
+        "auto",
+        "workers take turns on the learners' GPUs (`shared`), have their own (`separate`), or "
+        "have their own if there are enough (`auto`)",
+        one_of("auto", "shared", "separate"),
+    )
+
+    def resolve(self) -> None:
+        if self.engine == "vllm":
+            self.gpu_memory_utilization = self.gpu_memory_utilization or _VLLM_MEMORY
+        elif self.tensor_parallel_size != 1:
+            raise ValueError("tensor_parallel_size needs rollout.engine=vllm")
+        elif self.gpu_memory_utilization is not None:
+            raise ValueError("gpu_memory_utilization needs rollout.engine=vllm")

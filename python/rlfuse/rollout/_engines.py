@@ -1,5 +1,9 @@
 """Choose the sampler, and give rollout workers what they have in common."""
 
+from importlib.util import find_spec
+
+import torch
+
 from rlfuse.rollout._checkpoint import load_model, load_tokenizer
 from rlfuse.rollout._config import RolloutConfig
 from rlfuse.rollout._model_config import ModelConfig
@@ -7,7 +11,17 @@ from rlfuse.rollout._records import Sampler, Weights
 from rlfuse.rollout._sampler import TransformersSampler
 
 
+def check_engine(rollout: RolloutConfig) -> None:
+    if rollout.engine == "vllm" and find_spec("vllm") is None:
+        raise ImportError("rollout.engine=vllm needs vLLM: install rlfuse[vllm]")
+
+
 def make_sampler(model: ModelConfig, rollout: RolloutConfig, *, device: str) -> Sampler:
+    check_engine(rollout)
+    if rollout.engine == "vllm":
+        from rlfuse.rollout._vllm._sampler import VllmSampler
+
+        return VllmSampler(model.path, rollout, torch.float32, device)
     return TransformersSampler(
         load_model(model.path, device), load_tokenizer(model.path), rollout.batch_size
     )

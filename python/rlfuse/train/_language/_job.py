@@ -8,7 +8,7 @@ from rlfuse.data import Task
 from rlfuse.rollout._records import Group, Request, RolloutWorker, Sampler, Sampling
 from rlfuse.train._language._config import Config
 from rlfuse.train._language._plan import TaskPlan
-from rlfuse.train._placement import Layout
+from rlfuse.train._layout import Layout
 from rlfuse.train._records import Job, Learner
 
 ANSWER_TOKENS = 256  # the default length limit: a worked solution
@@ -27,8 +27,10 @@ def language_job(
 ) -> Job[Request, Group]:
     """`worker` is called in each rollout actor. `judge` says where rewards come from."""
     from rlfuse.rollout._checkpoint import locate_model
+    from rlfuse.rollout._engines import check_engine
 
     rollout = config.rollout
+    check_engine(rollout)
     rollout.max_new_tokens = rollout.max_new_tokens or ANSWER_TOKENS
     plan = TaskPlan(
         train=train,
@@ -61,6 +63,9 @@ def language_job(
             workers=rollout.workers,
             learners=config.train.learners,
             max_staleness=config.train.max_staleness,
+            worker_gpus=rollout.tensor_parallel_size,
+            placement=rollout.placement,
+            stack_workers=rollout.engine != "vllm",  # it sizes its cache by the GPU's free memory
         ),
     )
 

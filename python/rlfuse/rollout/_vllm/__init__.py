@@ -1,0 +1,1 @@
+"""Sample with vLLM. Importing this package doesn't import vLLM."""

@@ -1,0 +1,62 @@
+"""What runs in each of vLLM's workers, one to a GPU."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Extension:
+    """vLLM makes this a base of its worker class, so the names must not clash with its own."""
+
+    def rlfuse_prepare(self: Any) -> list[str]:
+        """Return the names of the checkpoint's tensors."""
+        from vllm.model_executor.model_loader import get_model_loader
+
+        model = self.get_model()
+        self._rlfuse_logits = model.compute_logits = _TemperedLogits(model.compute_logits)
+        # These are views of mapped files, so only what an update leaves out is ever read again.
+        loader = get_model_loader(self.load_config)
+        self._rlfuse_checkpoint = dict(loader.get_all_weights(self.model_config, model))
+        return list(self._rlfuse_checkpoint)
+
+    def rlfuse_load(self: Any, tensors: Mapping[str, Tensor] | str) -> None:
+        """Take new tensors, or the path of a file of them, and the rest from the checkpoint.
+
+        vLLM rebuilds a layer from what it is given. Had it new q and v projections alone, the k
+        projection that it fuses with them would be uninitialised memory.
+        """
+        from vllm.config import set_current_vllm_config
+
+        if isinstance(tensors, str):
+            tensors = torch.load(tensors, mmap=True, weights_only=True)
+        with set_current_vllm_config(self.vllm_config):
+            self.reload_weights(weights_iterator=iter((self._rlfuse_checkpoint | tensors).items()))
+
+    def rlfuse_set_temperature(self: Any, temperature: float) -> None:
+        self._rlfuse_logits.temperature = temperature
+        self._rlfuse_logits.used = False
+
+    def rlfuse_used_temperature(self: Any) -> bool:
+        return bool(self._rlfuse_logits.used)
+
+
+class _TemperedLogits:
+    """Apply the temperature as part of the model.
+
+    vLLM reports log-probs from before the temperature, or from after top-p has renormalised them.
+    The loss needs those in between, which this makes the "raw" ones.
+    """
+
+    def __init__(self, compute_logits: Any) -> None:
+        self._compute_logits = compute_logits
+        self.temperature = 1.0
+        self.used = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor | None:
+        logits: Tensor | None = self._compute_logits(*args, **kwargs)
+        self.used = True
+        if logits is None or self.temperature == 1:
+            return logits
+        return logits.float() / self.temperature
