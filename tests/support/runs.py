@@ -63,16 +63,16 @@ class Command:
     def output(self):
         return self._log.read_text()
 
-    def family(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+    def _titles(self):
+        for process in psutil.Process(self.process.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                yield process, "".join(process.cmdline()[:1])
+
+    def family(self, but=None):
+        return [process for process, title in self._titles() if not (but and but in title)]
 
     def actors(self, role):
-        found = []
-        for process in self.family():
-            with suppress(psutil.NoSuchProcess):
-                if " ".join(process.cmdline()).startswith(f"ray::{role}"):
-                    found.append(process)
-        return found
+        return [process for process, title in self._titles() if title.startswith(f"ray::{role}")]
 
     def until(self, condition):
         deadline = time.monotonic() + PATIENCE
@@ -91,7 +91,7 @@ class Command:
 
 
 @contextmanager
-def training(settings, log):
+def training(settings, log, **variables):
     """The command in a process group of its own, as a shell starts it."""
     words = [f"{key}={value}" for key, value in settings.items()]
     environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
@@ -99,7 +99,7 @@ def training(settings, log):
         process = subprocess.Popen(
             [sys.executable, "-m", "rlfuse", "train", *words],
             cwd=log.parent,
-            env=environment,
+            env={**environment, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", **variables},
             stdout=file,
             stderr=file,
             start_new_session=True,

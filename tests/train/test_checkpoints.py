@@ -5,19 +5,14 @@ import shutil
 import signal
 import subprocess
 from collections import Counter
-from contextlib import closing
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from rlfuse.train import fit
-from rlfuse.train._checkpoints import Checkpoints, saved_step
-from rlfuse.train._interrupts import Interrupts
-from rlfuse.train._loop import run_loop
-from rlfuse.train._run_folder import RunFolder
+from rlfuse.train._checkpoints import saved_step
 from rlfuse.train._state_file import read_state, write_state
-from support.in_process import make_job
+from support.in_process import train_in_folder as train
 from support.runs import digit_task, learning, metrics_of
 from support.tiny_models import save_checkpoint
 
@@ -31,32 +26,6 @@ def task(tmp_path_factory):
 @pytest.fixture
 def settings(task, tmp_path):
     return {**task, "run.dir": tmp_path / "run"}
-
-
-def train(settings, on_step=lambda step: None):
-    """What `run_job` does, without Ray. Returns the warnings."""
-    job, said, interrupts = make_job(settings), [], Interrupts()
-    learner = job.make_learner(device="cpu")
-    watcher = SimpleNamespace(begin=lambda *_: None, step=on_step)
-    with (
-        closing(RunFolder(job.config)) as folder,
-        closing(job.make_worker(device="cpu")) as worker,
-        interrupts.handled(),
-    ):
-        checkpoints = Checkpoints(
-            folder.checkpoint,
-            job.config.train,
-            lambda function, *args: function(learner, *args),
-            interrupts,
-            said.append,
-        )
-        try:
-            _, after = run_loop(job, worker, learner, [watcher, folder], checkpoints=checkpoints)
-        except KeyboardInterrupt:
-            checkpoints.save()
-            return said
-        folder.save_model(learner, after)
-    return said
 
 
 def stop_at(number, signals=1):

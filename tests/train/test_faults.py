@@ -69,7 +69,8 @@ def killed(interrupted, settings, place):
 
     with training(settings, place / "second.log") as run:
         run.until(lambda: logged(settings) > interrupted.logged)
-        family = run.family()
+        # Ray's two idle agents follow a minute later, once they give up on reporting the death.
+        family = run.family(but="Agent")
         while run.process.poll() is None:
             run.until(is_saving)
             with run.paused():

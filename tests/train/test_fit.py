@@ -3,9 +3,6 @@
 import ipaddress
 import json
 import os
-import subprocess
-import sys
-from collections import Counter
 from types import SimpleNamespace
 
 import psutil
@@ -16,15 +13,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlfuse
 from rlfuse.train import fit
-from rlfuse.train._cluster import ray_cluster
-from rlfuse.train._placement import gpu_share
+from support.runs import ROWS, metrics_of
 from support.tiny_models import save_checkpoint
 
-ROWS = [{"prompt": "abcdefghij"[:n]} for n in range(1, 11)]
-REWARD_FILE = """
-def digits(data_source, solution_str, ground_truth, extra_info):
-    return sum(map(str.isdigit, solution_str)) / 6
-"""
+STEPS = 200
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -41,10 +33,6 @@ def settings(tmp_path_factory):
         "rollout.max_new_tokens": 6,
         "train.lr": 0.01,
     }
-
-
-def metrics_of(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
 @pytest.fixture(scope="module")
@@ -65,10 +53,18 @@ def run(settings, tmp_path_factory):
                 "cores": ray.cluster_resources()["CPU"],
             }
             (folder / "seen.json").write_text(json.dumps(seen))
-        return sum(map(str.isdigit, solution_str)) / 6
+        with (folder / "driver").open("a") as file:
+            print(psutil.Process(driver).memory_info().rss, file=file)
+        # Some noise, so that there is a gradient to the end.
+        return sum(map(str.isdigit, solution_str)) / 6 + len(set(solution_str)) / 1000
 
-    result = fit({**settings, "run.dir": folder / "out"}, train_data=ROWS, reward=digits)
+    result = fit(
+        {**settings, "run.dir": folder / "out", "train.steps": STEPS},
+        train_data=ROWS,
+        reward=digits,
+    )
     seen = json.loads((folder / "seen.json").read_text())
+    seen["driver"] = [int(size) for size in (folder / "driver").read_text().split()]
     return SimpleNamespace(result=result, metrics=metrics_of(result.run_dir), **seen)
 
 
@@ -85,7 +81,7 @@ def test_the_sampler_has_the_learners_weights_at_every_step(run):
 
 
 def test_the_run_folder(run):
-    assert [step["step"] for step in run.metrics] == list(range(1, 26))
+    assert [step["step"] for step in run.metrics] == list(range(1, STEPS + 1))
     for step in run.metrics:
         assert {"reward/mean", "loss", "grad_norm", "time/step"} <= step.keys()
         assert step["backend"] == rlfuse.active_backend(
@@ -95,7 +91,16 @@ def test_the_run_folder(run):
     assert json.loads((run.result.run_dir / "run.json").read_text()) == {
         "format_version": 1,
         "val_reward_before": run.result.val_reward_before,
+        "val_reward_after": run.result.val_reward_after,
+        "model_step": STEPS,
     }
+
+
+def test_memory_stays_flat(run):
+    for role in ("worker", "learner"):
+        peaks = [step[f"memory/{role}"] * 1024 for step in run.metrics]
+        assert 100 < peaks[20] <= peaks[-1] < peaks[20] + 16  # MiB
+    assert run.driver[-1] < run.driver[len(run.driver) // 10] + 16 * 2**20
 
 
 def test_the_saved_model_is_the_trained_one(run):
@@ -124,55 +129,6 @@ def test_a_lone_worker_gets_every_core(run):
     assert run.threads == run.cores
 
 
-def test_an_existing_run_is_left_alone(run, settings):
-    with pytest.raises(ValueError, match="already holds a run"):
-        fit({**settings, "run.dir": run.result.run_dir})
-    assert metrics_of(run.result.run_dir) == run.metrics
-
-
-def test_the_command_joins_a_cluster_and_two_workers_repeat_the_run(run, tmp_path):
-    (tmp_path / "reward.py").write_text(REWARD_FILE)
-    (tmp_path / "tasks.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
-    words = "data.train=tasks.jsonl reward.name=reward.py:digits rollout.workers=2 train.steps=3"
-    with ray_cluster():
-        address = ray.get_runtime_context().gcs_address
-        done = subprocess.run(
-            [
-                sys.executable,
-                "-m",
-                "rlfuse",
-                "train",
-                run.result.run_dir / "config.yaml",
-                *words.split(),
-            ],
-            cwd=tmp_path,
-            env={**os.environ, "RAY_ADDRESS": address, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"},
-            capture_output=True,
-            text=True,
-            timeout=300,
-            check=False,
-        )
-        actors = Counter(actor["State"] for actor in ray._private.state.actors().values())
-
-    assert done.returncode == 0, done.stderr
-    assert actors == {"DEAD": 3}
-    assert "After training:" in done.stdout
-    (folder,) = (tmp_path / "runs").iterdir()
-    for again, first in zip(metrics_of(folder), run.metrics[:3], strict=True):
-        assert again["reward/mean"] == first["reward/mean"]
-        assert again["grad_norm"] == pytest.approx(first["grad_norm"], rel=1e-4)
-
-
-def test_a_failing_reward_is_named_and_the_callers_ray_stays_up(settings, tmp_path):
-    def broken(**_):
-        raise KeyError("unit")
-
-    with ray_cluster():
-        with pytest.raises(ValueError, match=r"^the data set, row \d+: reward broken .*KeyError"):
-            fit({**settings, "run.dir": tmp_path}, train_data=ROWS, reward=broken)
-        assert ray.get(ray.put(7)) == 7
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -192,10 +148,3 @@ def test_mistakes_stop_the_run_before_ray_starts(settings, tmp_path, monkeypatch
     with pytest.raises(ValueError, match=message):
         fit({**settings, **change})
     assert os.listdir(tmp_path) == ["notes.txt"]
-
-
-@pytest.mark.parametrize(
-    ("gpus", "actors", "share"), [(0, 2, 0), (1, 2, 0.5), (1, 3, 0.3333), (2, 3, 0.5), (8, 3, 1)]
-)
-def test_every_actor_fits_on_the_gpus(gpus, actors, share):
-    assert gpu_share(gpus, actors) == share

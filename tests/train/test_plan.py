@@ -88,3 +88,11 @@ def test_missing_rewards_are_counted_and_all_missing_gives_the_first_error():
     assert "timed out" in summary.notes[0]
     with pytest.raises(ValueError, match=r"every reward .* missing.* row \d+: timed out"):
         plan().collect(Rollout(lambda n: math.nan, error="timed out"))
+
+
+def test_with_retries_a_batch_that_failed_whole_is_counted_and_followed_by_another():
+    rollouts = iter([Rollout(lambda n: math.nan, error="no server"), Rollout()] * 2)
+    tasks = plan(retries=2)
+    _, summary = tasks.collect(lambda requests: next(rollouts)(requests))
+    assert (summary.reward, summary.metrics["answer/errors"], tasks.position) == (0.5, 8, 8)
+    assert tasks.validate(lambda requests: next(rollouts)(requests)).reward == 0.5

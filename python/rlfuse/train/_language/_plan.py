@@ -9,7 +9,7 @@ import numpy as np
 
 from rlfuse.data import Task
 from rlfuse.rollout._records import Group, Request, Sampling, Trajectory
-from rlfuse.train._language._summary import has_contrast, summarize
+from rlfuse.train._language._summary import has_contrast, has_reward, summarize
 from rlfuse.train._records import State, Summary
 
 Rollout = Callable[[Sequence[Request]], list[Group]]
@@ -25,18 +25,22 @@ class TaskPlan:
     seed: int
     truncated: str = "score"
     rounds: int = 0  # of dynamic sampling, at most; 0 is none
+    retries: int = 0  # more tries for a batch without any reward, as when its server died
     position: int = 0  # how many prompts have been sampled
 
     def collect(self, rollout: Rollout) -> tuple[list[Group], Summary]:
         """The summary covers all that was sampled, so that leaving groups out doesn't bias it."""
-        sampled = [self._limit(group) for group in rollout(self._next_requests())]
+        sampled = self._sample(rollout)
+        for _ in range(self.retries):
+            if not any(map(has_reward, sampled)):
+                sampled += self._sample(rollout)
         if not self.rounds:
             return [self._trainable(group) for group in sampled], self._summarize(sampled)
         for rounds in range(1, self.rounds + 1):
             useful = [group for group in map(self._trainable, sampled) if has_contrast(group)]
             if len(useful) >= self.prompts_per_step or rounds == self.rounds:
                 break
-            sampled += [self._limit(group) for group in rollout(self._next_requests())]
+            sampled += self._sample(rollout)
         kept = useful[: self.prompts_per_step]
         summary = self._summarize(sampled)
         metrics = {**summary.metrics, "sampling/rounds": rounds, "sampling/groups": len(kept)}
@@ -55,7 +59,11 @@ class TaskPlan:
             )
             for index, task in enumerate(self.val)
         ]
-        return summarize(rollout(requests))
+        groups = rollout(requests)
+        for _ in range(self.retries):
+            if not any(map(has_reward, groups)):
+                groups = rollout(requests)
+        return summarize(groups)
 
     def state_dict(self) -> State:
         return {"position": self.position, "tasks": len(self.train)}
@@ -81,8 +89,9 @@ class TaskPlan:
         self.position += self.prompts_per_step
         return requests
 
-    def _limit(self, group: Group) -> Group:
-        return _with_truncated(group, _zeroed) if self.truncated == "zero" else group
+    def _sample(self, rollout: Rollout) -> list[Group]:
+        groups = rollout(self._next_requests())
+        return [_with_truncated(g, _zeroed) for g in groups] if self.truncated == "zero" else groups
 
     def _trainable(self, group: Group) -> Group:
         if self.truncated != "drop":
@@ -94,9 +103,12 @@ class TaskPlan:
         if summary.metrics["answer/truncated"] < 0.25:
             return summary
         fate = {"score": "scored as they stand", "zero": "given 0", "drop": "left out"}
+        limit = f"rollout.max_new_tokens={self.sampling.max_new_tokens}"
+        if any(attempt.transcript for attempt in summary.attempts):
+            limit += ", or one on the whole episode"
         note = (
-            "a quarter or more of a step's answers hit the length limit (rollout.max_new_tokens="
-            f"{self.sampling.max_new_tokens}); they are {fate[self.truncated]}"
+            f"a quarter or more of a step's answers hit a limit ({limit}); they are "
+            f"{fate[self.truncated]}"
         )
         return replace(summary, notes=(*summary.notes, note))
 
@@ -107,6 +119,8 @@ def _with_truncated(group: Group, change: Callable[[Trajectory], Trajectory]) ->
 
 
 def _zeroed(trajectory: Trajectory) -> Trajectory:
+    if trajectory.error:
+        return trajectory
     segments = tuple(replace(segment, rewards=()) for segment in trajectory.segments)
     return replace(trajectory, reward=0.0, segments=segments)
 

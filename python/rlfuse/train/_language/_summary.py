@@ -50,6 +50,10 @@ def summarize(groups: Sequence[Group]) -> Summary:
     return Summary(metrics=metrics, attempts=attempts, notes=notes if failed else ())
 
 
+def has_reward(group: Group) -> bool:
+    return bool(_rewards(group))
+
+
 def has_contrast(group: Group) -> bool:
     """Whether its rewards differ. A group whose rewards don't has no advantages."""
     return len(set(_rewards(group))) > 1
