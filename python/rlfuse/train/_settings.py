@@ -34,7 +34,17 @@ def read_settings(source: ConfigSource, words: Sequence[str] = ()) -> dict[str, 
 
 
 def build_config(settings: Mapping[str, Any]) -> Any:
-    schema = Schema(schema_for(settings))
+    return _build(Schema(schema_for(settings)), settings)
+
+
+def build_from(root: type, words: Sequence[str]) -> Any:
+    """Build a dataclass of sections that is no run's config."""
+    schema = Schema(root)
+    texts = map(_split_word, words)
+    return _build(schema, {key: _parse(key, text, schema.type_of(key)) for key, text in texts})
+
+
+def _build(schema: Schema, settings: Mapping[str, Any]) -> Any:
     tree = OmegaConf.structured(schema.root)
     for key, value in settings.items():
         if schema.type_of(key) is None:
@@ -65,7 +75,8 @@ def config_yaml(config: Any, replaced: Mapping[str, Any] | None = None) -> str:
 
 def _set(tree: Any, key: str, value: Any, schema: Schema) -> None:
     kind, table = schema.type_of(key), schema.table_of(key)
-    if kind == list[str] and isinstance(value, str | os.PathLike):
+    is_item = isinstance(value, int if kind == list[int] else str | os.PathLike)
+    if get_origin(kind) is list and is_item:
         value = [value]
     value = _yaml.hide(value, key, schema)
     if table and OmegaConf.select(tree, table) is None:

@@ -1,21 +1,29 @@
 """What a run prints."""
 
+import math
 import re
+from collections import deque
+from collections.abc import Iterable
 from datetime import timedelta
 from statistics import fmean
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from rlfuse.train._records import Step, Summary
+from rlfuse.train._records import Attempt, Step, Summary
+from rlfuse.train._reports._text import has_text, outcome, printable, score, shortened
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _RECENT_STEPS = 10
 _BARREN_STEPS = 3
+_LINES = 100  # without a terminal, quick steps get about this many lines in all
+_QUIET_SECONDS = 5  # and slower ones a line this often
+_CHARACTERS = 2000
+_NOTE_KINDS = 50
+_NOTES_OF_A_KIND = 3
 
 
 class Display:
-    """A progress bar on a terminal, and a line per step anywhere else."""
+    """A progress bar on a terminal, and lines anywhere else."""
 
     def __init__(self, steps: int) -> None:
         self._steps = steps
@@ -30,30 +38,59 @@ class Display:
             disable=not self._console.is_terminal,
         )
         self._bar = self._progress.add_task("", total=steps)
-        self._seconds: list[float] = []
-        self._told: set[str] = set()
+        self._seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
+        self._quiet = math.inf
+        self._reward = ""
+        self._told: dict[str, set[str]] = {}
         self._has_learned = False
-        self._before = Summary(metrics={}, attempts=())
+        self._before: Summary | None = None
 
     def say(self, text: str, style: str | None = None) -> None:
         """Print text as text: a model's output is neither markup nor a terminal command."""
-        shown = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
         encoding = self._console.encoding
-        self._console.print(shown.encode(encoding, "replace").decode(encoding), style=style)
+        shown = printable(text).encode(encoding, "replace").decode(encoding)
+        self._console.print(shown, style=style)
+
+    def note(self, notes: Iterable[str]) -> None:
+        """Show each note once, and only the first few of those that begin alike."""
+        for note in notes:
+            text = shortened(note, _CHARACTERS)
+            kind = re.sub(r"\d[\d.,]*", "0", text)[:30]
+            if kind not in self._told and len(self._told) == _NOTE_KINDS:
+                continue
+            told = self._told.setdefault(kind, set())
+            if text in told or len(told) == _NOTES_OF_A_KIND:
+                continue
+            told.add(text)
+            if len(told) == _NOTES_OF_A_KIND:
+                text += " (more notes like this won't be shown)"
+            elif len(told) == 1 and len(self._told) == _NOTE_KINDS:
+                text += " (notes of other kinds won't be shown)"
+            self.say(f"Note: {text}", "yellow")
 
     def begin(self, baseline: Summary, done: int) -> None:
+        if self._before is None:
+            self.say(f"Before training: {score(baseline)}")
+            self._has_learned = done > 0  # the earlier steps aren't known
         self._before = baseline
-        self.say(f"Before training: {_score(baseline)}")
-        self._progress.start()
+        self.note(baseline.notes)
+        self._progress.update(self._bar, completed=done)
+        if not self._progress.disable:
+            self._progress.start()
 
     def step(self, step: Step) -> None:
-        self._seconds.append(sum(step.seconds.values()))
-        left = (self._steps - step.number) * fmean(self._seconds[-_RECENT_STEPS:])
-        status = f"reward {step.rollouts.reward:.2f}  {timedelta(seconds=round(left))} left"
-        self._progress.update(self._bar, completed=step.number, description=status)
-        if self._progress.disable:
-            self.say(f"step {step.number}/{self._steps}  {status}")
-        self._warn(step)
+        self._advance(step)
+        if step.validation and step.number < self._steps:  # `compare` shows the last
+            self.say(f"After step {step.number}: {score(step.validation)}")
+        self.note([*step.rollouts.notes, *step.update.notes])
+        self.note(step.validation.notes if step.validation else ())
+        self._has_learned |= step.rollouts.metrics.get("reward/equal_groups", 0) < 1
+        if step.number == min(_BARREN_STEPS, self._steps) and not self._has_learned:
+            barren = (
+                "so far all answers to a prompt have had the same reward, which leaves "
+                "nothing to learn from. The tasks may be too hard or too easy for this model."
+            )
+            self.note([barren])
 
     def close(self) -> None:
         if self._progress.live.is_started:
@@ -61,36 +98,31 @@ class Display:
 
     def compare(self, after: Summary) -> None:
         """Print both scores, and both answers to the task whose reward changed most."""
-        old, new = max(
-            zip(self._before.attempts, after.attempts, strict=True),
-            key=lambda pair: abs(pair[1].reward - pair[0].reward),
-        )
-        self.say(f"\nPrompt: {old.prompt}")
-        for label, answer in (("before:", old), ("after: ", new)):
-            cut = ", cut off" if answer.truncated else ""
-            text = answer.answer.strip().replace("\n", "\n" + " " * 10)
-            self.say(f"  {label} {text}  (reward {answer.reward:g}{cut})")
-        self.say(f"\nBefore training: {_score(self._before)}", "bold")
-        self.say(f"After training:  {_score(after)}", "bold")
+        before = self._before
+        pairs = zip(before.attempts if before else (), after.attempts, strict=False)
+        if pair := max((pair for pair in pairs if has_text(pair[0])), key=_change, default=None):
+            self.say(f"\nPrompt: {shortened(pair[0].prompt, _CHARACTERS)}")
+            for label, attempt in zip(("before:", "after: "), pair, strict=True):
+                text = shortened(attempt.answer.strip(), _CHARACTERS).replace("\n", "\n" + " " * 10)
+                self.say(f"  {label} {text}  ({outcome(attempt)})")
+        if before:
+            self.say(f"\nBefore training: {score(before)}", "bold")
+        self.say(f"After training:  {score(after)}", "bold")
 
-    def _warn(self, step: Step) -> None:
-        for note in (*step.rollouts.notes, *step.update.notes):
-            if note not in self._told:
-                self._told.add(note)
-                self.say(f"Note: {note}", "yellow")
-        self._has_learned |= step.rollouts.metrics.get("reward/equal_groups", 0) < 1
-        if step.number == min(_BARREN_STEPS, self._steps) and not self._has_learned:
-            self.say(
-                "Note: so far all answers to a prompt have had the same reward, which leaves "
-                "nothing to learn from. The tasks may be too hard or too easy for this model.",
-                "yellow",
-            )
+    def _advance(self, step: Step) -> None:
+        self._seconds.append(sum(step.seconds.values()))
+        self._quiet += self._seconds[-1]
+        if math.isfinite(step.rollouts.reward):  # a control step may end no episode
+            self._reward = f"reward {step.rollouts.reward:.2f}  "
+        left = (self._steps - step.number) * fmean(self._seconds)
+        status = f"{self._reward}{timedelta(seconds=round(left))} left"
+        self._progress.update(self._bar, completed=step.number, description=status)
+        is_due = (self._steps - step.number) % max(self._steps // _LINES, 1) == 0
+        if self._progress.disable and (is_due or self._quiet >= _QUIET_SECONDS):
+            self.say(f"step {step.number}/{self._steps}  {status}")
+            self._quiet = 0
 
 
-def _score(summary: Summary) -> str:
-    rewards = [attempt.reward for attempt in summary.attempts]
-    mean = summary.reward
-    score = f"accuracy {mean:.1%}" if set(rewards) <= {0, 1} else f"mean reward {mean:.3f}"
-    truncated = summary.metrics.get("answer/truncated")
-    cut = f" ({truncated:.0%} of answers hit the length limit)" if truncated else ""
-    return f"{score} on {len(rewards)} validation tasks{cut}"
+def _change(pair: tuple[Attempt, Attempt]) -> float:
+    change = abs(pair[1].reward - pair[0].reward)
+    return change if math.isfinite(change) else -1

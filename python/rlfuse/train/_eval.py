@@ -1,0 +1,160 @@
+"""`rlfuse eval`: a policy's validation, greedy and sampled, with pass@k."""
+
+import json
+import math
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from rlfuse.rollout._records import RolloutWorker
+from rlfuse.train._kinds import build_job
+from rlfuse.train._records import Attempt, Job, Summary
+from rlfuse.train._reports._config import EvalConfig, EvalSettings
+from rlfuse.train._reports._display import Display
+from rlfuse.train._reports._text import has_text, score
+from rlfuse.train._settings import build_config, build_from, read_settings
+
+FORMAT_VERSION = 1
+_ROUNDING = 1e-9  # weighted rewards that should add up to the threshold may fall just short
+_TRAINING_ONLY = ("train.", "log.", "run.dir")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    greedy: Summary
+    sampled: Summary | None
+    threshold: float
+    pass_at: dict[int, float]
+
+
+def run_eval(target: str, words: Sequence[str]) -> None:
+    config, options = read_eval(target, words)
+    job = build_job(config)
+    display = Display(0)
+    display.say(f"Evaluating {config.model.path}")
+    display.note(job.description.splitlines()[1:])  # the first line is about training
+    with _workers(job) as workers:
+        result = evaluate(job, workers, options)
+    display.note([*result.greedy.notes, *(result.sampled.notes if result.sampled else ())])
+    display.say("\n".join(_describe(result)))
+    if options.output:
+        _write(result, config.model.path, Path(options.output).expanduser())
+        display.say(f"Wrote {options.output}")
+
+
+def read_eval(target: str, words: Sequence[str]) -> tuple[Any, EvalConfig]:
+    """Return the config whose validation to run, and the `eval` keys."""
+    own = [word for word in words if word.startswith("eval.")]
+    options: EvalConfig = build_from(EvalSettings, own).eval
+    output = Path(options.output).expanduser() if options.output else None
+    if output and (output.is_dir() or not output.parent.is_dir()):
+        raise ValueError(f"eval.output must name a file in a folder that exists, got {output}")
+
+    folder = Path(target).expanduser()
+    is_run = (folder / "run.json").is_file()
+    saved = read_settings(folder / "config.yaml") if is_run else {}
+    saved = {key: value for key, value in saved.items() if not key.startswith("log.")}
+    saved["model.path"] = str(folder / "model") if is_run else target
+    settings = read_settings(saved, [word for word in words if word not in own])
+    config = build_config(settings)
+    for key, value in settings.items():
+        if key.startswith(_TRAINING_ONLY) and (key not in saved or saved[key] != value):
+            raise ValueError(f"{key} has no effect on rlfuse eval")
+    if is_run and config.model.path == saved["model.path"] and not (folder / "model").is_dir():
+        raise ValueError(
+            f"{folder} has no model yet; finish the run, or name a model with model.path"
+        )
+    return config, options
+
+
+def evaluate(
+    job: Job[Any, Any], workers: RolloutWorker[Any, Any], options: EvalConfig
+) -> Evaluation:
+    samples = options.samples
+    if samples is None:
+        usual = getattr(getattr(job.config, "algorithm", None), "num_generations", None)
+        samples = max(options.k) if options.k else usual or int(options.threshold is not None)
+    greedy = job.plan.validate(workers.rollout)
+    sampled = job.plan.validate(workers.rollout, samples) if samples else None
+    threshold = 1.0 if options.threshold is None else options.threshold
+    pass_at = {}
+    # An episode's return has no pass mark but the one that the user gives.
+    if sampled and (options.k or options.threshold is not None or _is_language(sampled)):
+        ks = options.k or [*(2**power for power in range((samples - 1).bit_length())), samples]
+        pass_at = {k: pass_at_k(sampled.attempts, k, threshold) for k in sorted(ks)}
+    return Evaluation(greedy=greedy, sampled=sampled, threshold=threshold, pass_at=pass_at)
+
+
+def pass_at_k(attempts: Sequence[Attempt], k: int, threshold: float) -> float:
+    """The mean over tasks of `1 - C(failures, k) / C(attempts, k)`; a missing reward fails.
+
+    That is the chance that k of a task's attempts, drawn without replacement, hold a pass.
+    """
+    tasks = defaultdict(list)
+    for attempt in attempts:
+        passed = math.isfinite(attempt.reward) and attempt.reward >= threshold - _ROUNDING
+        tasks[attempt.group].append(passed)
+    if (fewest := min(map(len, tasks.values()))) < k:
+        raise ValueError(f"pass@{k} needs {k} attempts at each task, but one has {fewest}")
+    return fmean(
+        1 - math.comb(passes.count(False), k) / math.comb(len(passes), k)
+        for passes in tasks.values()
+    )
+
+
+@contextmanager
+def _workers(job: Job[Any, Any]) -> Iterator[RolloutWorker[Any, Any]]:
+    from rlfuse.train._actors import start_workers
+    from rlfuse.train._cluster import ray_cluster
+    from rlfuse.train._placement import reserve
+
+    logs = Path(tempfile.mkdtemp(prefix="rlfuse-eval-"))
+    with (
+        job.services(logs),
+        ray_cluster(),
+        reserve(replace(job.layout, learners=0, max_staleness=0)) as seats,
+        start_workers(job, seats) as workers,
+    ):
+        yield workers
+    shutil.rmtree(logs)  # kept after an error, whose message may point there
+
+
+def _is_language(summary: Summary) -> bool:
+    return any(map(has_text, summary.attempts))
+
+
+def _describe(result: Evaluation) -> Iterator[str]:
+    yield f"Greedy:  {score(result.greedy)}"
+    if result.sampled:
+        yield f"Sampled: {score(result.sampled)}"
+    for k, share in result.pass_at.items():
+        yield f"{f'pass@{k}':<8} {share:.1%}"
+    if result.pass_at:
+        yield f"An attempt passes with a reward of at least {result.threshold:g}."
+
+
+def _write(result: Evaluation, model: str, path: Path) -> None:
+    def summary(one: Summary) -> dict[str, Any]:
+        attempts = [asdict(each) | {"reward": _finite(each.reward)} for each in one.attempts]
+        metrics = {name: _finite(value) for name, value in one.metrics.items()}
+        return {"metrics": metrics, "attempts": attempts}
+
+    content = {
+        "format_version": FORMAT_VERSION,
+        "model": model,
+        "threshold": result.threshold,
+        **{f"pass@{k}": share for k, share in result.pass_at.items()},
+        "greedy": summary(result.greedy),
+        "sampled": summary(result.sampled) if result.sampled else None,
+    }
+    path.write_text(json.dumps(content, indent=1, default=str) + "\n")
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,0 +1,100 @@
+import json
+import re
+from itertools import combinations
+from math import inf, nan
+from statistics import fmean
+
+import pytest
+
+from rlfuse.cli import main
+from rlfuse.train._eval import pass_at_k, read_eval
+from rlfuse.train._records import Attempt
+from support.tiny_models import save_checkpoint
+
+# Every key that the first release wrote, with its defaults.
+RELEASED_CONFIG = """\
+model: {path: gone}
+data: {train: arithmetic, val: null, val_size: 3, prompt_key: null, answer_key: null}
+algorithm:
+  {name: grpo, num_generations: 6, tau: 0.8, beta_reward: 0.5, use_adaptive_tau: true,
+   adaptive_tau_alpha: 0.5, adaptive_tau_min: 0.05, beta_anchor_kl: 0.0,
+   drop_all_failed_prompts: false, length_normalize: false, anchor_update_mode: on_policy,
+   ema_alpha: 0.99, kl_threshold: 0.1}
+reward: {name: 'reward.py:odd', kwargs: {}}
+rollout: {max_new_tokens: 4, temperature: 1.0, top_p: 1.0, stop: [], workers: 1, batch_size: 64}
+train: {steps: 25, prompts_per_step: 4, lr: 1.0e-05, max_grad_norm: 1.0, micro_batch_tokens: 2048}
+run: {dir: null, seed: 0}
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "reward.py").write_text(
+        "def odd(solution_str, **_):\n    return sum(map(ord, solution_str)) % 2\n"
+    )
+    folder = tmp_path / "run"
+    (folder / "model").mkdir(parents=True)
+    (folder / "run.json").write_text('{"format_version": 1, "val_reward_before": 0.0}')
+    (folder / "config.yaml").write_text(RELEASED_CONFIG)
+    return folder
+
+
+def by_counting(tasks, k):
+    return fmean(fmean(map(any, combinations(passes, k))) for passes in tasks)
+
+
+@pytest.mark.parametrize("k", [1, 2, 5])
+def test_pass_at_k_is_the_share_of_all_subsets_that_hold_a_pass(k):
+    rewards = [[0, 1, 0, nan, 0.9], [0, 0, inf, 0, 0], [2, 0.7 + 0.2 + 0.1, 0, 1, 0, 0]]
+    passes = [[0, 1, 0, 0, 0], [0] * 5, [1, 1, 0, 1, 0, 0]]
+    attempts = [Attempt(group=n, reward=r) for n, some in enumerate(rewards) for r in some]
+    assert pass_at_k(attempts, k, 1.0) == pytest.approx(by_counting(passes, k), abs=1e-12)
+
+
+def test_a_released_run_is_scored_on_ray_and_left_as_it_was(run, capsys):
+    save_checkpoint(run / "model")
+    before = sorted(run.rglob("*"))
+    assert main(["eval", str(run), "eval.output=scores.json"]) == 0
+    out = capsys.readouterr().out
+    scores = json.loads((run.parent / "scores.json").read_text())
+
+    assert len(scores["greedy"]["attempts"]) == 3
+    attempts = scores["sampled"]["attempts"]
+    passes = [
+        [sum(map(ord, one["answer"])) % 2 for one in attempts if one["group"] == task]
+        for task in range(3)
+    ]
+    assert [len(some) for some in passes] == [6, 6, 6]
+    assert 0 < scores["pass@1"] < scores["pass@6"]
+    for k in (1, 2, 4, 6):
+        assert scores[f"pass@{k}"] == pytest.approx(by_counting(passes, k))
+        assert f"pass@{k}   {scores[f'pass@{k}']:.1%}" in out
+    assert "on 3 validation tasks x 6 attempts" in out
+    assert sorted(run.rglob("*")) == before
+
+
+def test_keys_override_the_runs_and_a_model_gets_the_defaults(run):
+    config, options = read_eval(str(run), ["data.val_size=2", "eval.k=4"])
+    assert (config.model.path, config.data.val_size, options.k) == (str(run / "model"), 2, [4])
+    assert config.reward.name == "reward.py:odd"
+    config, _ = read_eval("some/model", [])
+    assert (config.model.path, config.reward.name) == ("some/model", None)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["eval.sample=2"], "did you mean eval.samples?"),
+        (["eval.samples=2", "eval.k=[1,4]"], "eval.k can't be above eval.samples=2, got 4"),
+        (["eval.k=0"], "eval.k must be at least 1"),
+        (["eval.output=absent/a.json"], "in a folder that exists"),
+        (["train.lr=1"], "train.lr has no effect on rlfuse eval"),
+        (["data.vall=a"], "did you mean data.val?"),
+        ([], "has no model yet"),
+    ],
+)
+def test_a_mistake_is_explained(run, words, message):
+    (run / "model").rmdir()
+    with pytest.raises(ValueError, match=re.escape(message)):
+        read_eval(str(run), words)
