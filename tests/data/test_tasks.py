@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rlfuse.data import Task, read_tasks
+from rlfuse.data._columns import ground_truth
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2 + 2?"}]
@@ -62,6 +63,30 @@ def test_verls_layout(tmp_path):
     }
     (task,) = read_tasks(parquet(tmp_path, row))
     assert (task.answer, task.source, task.extra["index"]) == ("4", "maths", 3)
+
+
+def test_verls_structured_ground_truth_is_json_text_and_stays_an_object_for_rewards():
+    (task,) = read_tasks([{"prompt": "?", "reward_model": {"ground_truth": {"target": ["a"]}}}])
+    assert (task.answer, ground_truth(task)) == ('{"target": ["a"]}', {"target": ["a"]})
+
+
+def test_calc_xs_layout():
+    row = {"id": "a", "question": "?", "chain": "...", "result": "25_000", "source": "calc"}
+    (task,) = read_tasks([row])
+    assert (task.answer, task.extra) == ("25000", {"id": "a", "chain": "...", "source": "calc"})
+
+
+def test_openmanus_rows_read_whatever_their_last_message_and_ground_truth():
+    prompt = [*CHAT, {"role": "assistant", "content": "OK."}]
+    tasks = read_tasks(
+        {"item_id": f"textcraft_{n}", "prompt": prompt, "reward_model": {"ground_truth": gold}}
+        for n, gold in enumerate([None, [{"from": "gpt"}], "text"])
+    )
+    assert [(task.extra["item_id"], task.answer, list(task.prompt)) for task in tasks] == [
+        ("textcraft_0", "", prompt),
+        ("textcraft_1", '[{"from": "gpt"}]', prompt),
+        ("textcraft_2", "text", prompt),
+    ]
 
 
 def test_columns_by_name():
@@ -148,3 +173,12 @@ def test_all_of_gsm8k_has_whole_number_answers():
     tasks = read(SHARED / "gsm8k" / "train.jsonl")
     assert len(tasks) == 7473
     assert all(re.fullmatch(r"-?\d+", answer) for _, answer in tasks)
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="needs Calc-X and OpenManus in ../shared/data")
+def test_the_real_calc_x_and_openmanus_samples():
+    calc = [answer for _, answer in read(SHARED / "calc_x" / "sample.jsonl")]
+    assert (len(calc), calc[0], calc[5]) == (10, "2/3", "C")
+    tasks = list(read_tasks(SHARED / "openmanus" / "textcraft_val.parquet"))
+    assert len(tasks) == 20
+    assert (tasks[0].source, tasks[0].extra["item_id"]) == ("textcraft", "textcraft_286")

@@ -1,40 +1,69 @@
 """Turn one row, in whichever layout it has, into a `Task`."""
 
+import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+import unicodedata
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
 from rlfuse.data._task import Task
+from rlfuse.data._text import is_unicode
 
 GSM8K = "openai/gsm8k"  # verl's name for it, which users' reward functions test for
 
+_VERL_ANSWER = "reward_model.ground_truth"
 _PROMPT_KEYS = ("prompt", "messages", "question", "problem")
-_ANSWER_KEYS = ("answer", "ground_truth", "reward_model.ground_truth", "result")
-_GSM8K_ENDING = re.compile(r"(?:^|\s)####\s*([-+]?[\d,]*\.?\d+)\s*\Z")
+_ANSWER_KEYS = ("answer", "ground_truth", _VERL_ANSWER, "result")
+_LAYOUT_KEYS = ("chain", "data_source", "extra_info", "item_id")
+_GSM8K_ENDING = re.compile(r"(?<!\S)####\s*([-+]?(?:[\d,]*\.\d+|[\d,]*\d))\s*\Z")
+_CALC_X_THOUSANDS = re.compile(r"(?<=\d)_(?=\d{3})")
 
 
-def task_from_row(
-    row: Any, *, origin: str, source: str, prompt_key: str | None, answer_key: str | None
-) -> Task:
+@dataclass(frozen=True)
+class Columns:
+    prompt_key: str | None = None
+    answer_key: str | None = None
+    decimal_mark: str | None = None
+
+    @property
+    def prompts(self) -> Sequence[str]:
+        return (self.prompt_key,) if self.prompt_key else _PROMPT_KEYS
+
+    @property
+    def answers(self) -> Sequence[str]:
+        return (self.answer_key,) if self.answer_key else _ANSWER_KEYS
+
+
+def task_from_row(row: Any, columns: Columns, *, origin: str, source: str) -> Task:
     try:
         if not isinstance(row, Mapping):
             raise ValueError(f"expected an object with a prompt, got {type(row).__name__}")
-        prompt_keys = (prompt_key,) if prompt_key else _PROMPT_KEYS
-        prompt_column, prompt = _find(row, prompt_keys)
+        prompt_column, prompt = _find(row, columns.prompts)
         if prompt_column is None:
-            raise _no_column(row, "prompt", prompt_keys)
-        answer_column, value = _find(row, (answer_key,) if answer_key else _ANSWER_KEYS)
-        if answer_key and answer_column is None:
-            raise _no_column(row, "answer", (answer_key,))
-        messages, answer = _messages(prompt), _answer_text(value)
+            raise _no_column(row, "prompt", columns.prompts)
+        answer_column, value = _find(row, columns.answers)
+        if columns.answer_key and answer_column is None:
+            raise _no_column(row, "answer", columns.answers)
+        episode = is_episode(row)
+        messages = _messages(prompt, episode)
+        structured = isinstance(value, list | Mapping) and (
+            episode or answer_column == _VERL_ANSWER
+        )
+        answer = _json_text(value) if structured else _answer_text(value)
     except ValueError as error:
         raise ValueError(f"{origin}: {error}") from None
 
+    extra = {key: x for key, x in row.items() if key not in (prompt_column, answer_column)}
+    for key in list(extra):
+        if (name := _folded(key)) in _LAYOUT_KEYS:
+            extra.setdefault(name, extra[key])
     if ending := _GSM8K_ENDING.search(answer):
         answer, source = ending[1].replace(",", ""), GSM8K
-    extra = {key: x for key, x in row.items() if key not in (prompt_column, answer_column)}
+    if "chain" in extra:
+        answer = _CALC_X_THOUSANDS.sub("", answer)
     if isinstance(extra.get("data_source"), str):
         source = extra.pop("data_source")
     if isinstance(extra.get("extra_info"), Mapping):
@@ -42,9 +71,37 @@ def task_from_row(
     return Task(prompt=messages, answer=answer, source=source, extra=extra, origin=origin)
 
 
+def is_episode(row: Mapping[str, Any]) -> bool:
+    """Whether the row has OpenManus's layout, where an environment speaks next and judges."""
+    return "item_id" in row and any(
+        key in row for key in ("data_source", "reward_model", "conversations")
+    )
+
+
+def is_calc_x(task: Task) -> bool:
+    return "chain" in task.extra
+
+
+def ground_truth(task: Task) -> Any:
+    """The right answer as verl gives it to a reward function: a list or an object stays one."""
+    model = task.extra.get("reward_model")
+    value = model.get("ground_truth") if isinstance(model, Mapping) else None
+    structured = isinstance(value, list | Mapping) and _json_text(value) == task.answer
+    return value if structured else task.answer
+
+
+def find_column(names: Collection[str], keys: Sequence[str]) -> str | None:
+    """Return the name that is the first of `keys`, in any case."""
+    return _find(dict.fromkeys(names, True), keys)[0]
+
+
+def _folded(column: Any) -> str:
+    return str(column).strip().lower()
+
+
 def _find(row: Mapping[str, Any], keys: Sequence[str]) -> tuple[str | None, Any]:
     """Return the first of `keys` with a value. Case is ignored, and `a.b` looks inside `a`."""
-    columns = {str(column).strip().lower(): column for column in row}
+    columns = {_folded(column): column for column in row}
     for key in keys:
         column = key if key in row else columns.get(key.lower())
         if column is not None and row[column] is not None:
@@ -58,6 +115,8 @@ def _find(row: Mapping[str, Any], keys: Sequence[str]) -> tuple[str | None, Any]
 
 
 def _no_column(row: Mapping[str, Any], what: str, keys: Sequence[str]) -> ValueError:
+    if (empty := find_column(row, keys)) is not None:
+        return ValueError(f"no {what}: {empty!r} is empty; fill it in, or remove the row")
     filled = [key for key, value in row.items() if value is not None]
     return ValueError(
         f"no {what} under {' or '.join(map(repr, keys))}; the row has {filled}. "
@@ -65,7 +124,7 @@ def _no_column(row: Mapping[str, Any], what: str, keys: Sequence[str]) -> ValueE
     )
 
 
-def _messages(prompt: Any) -> tuple[Mapping[str, Any], ...]:
+def _messages(prompt: Any, episode: bool) -> tuple[Mapping[str, Any], ...]:
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list | tuple):
@@ -77,15 +136,26 @@ def _messages(prompt: Any) -> tuple[Mapping[str, Any], ...]:
             raise ValueError(
                 f"message {number} must have text under 'role' and 'content', got {message!r:.80}"
             )
+        if not is_unicode(message["content"]):
+            raise ValueError(f"message {number} has half of a \\u surrogate pair, which isn't text")
     if not any(message["content"].strip() for message in prompt):
         raise ValueError("the prompt is empty")
-    if prompt[-1]["role"] == "assistant":
+    if prompt[-1]["role"] == "assistant" and not episode:
         raise ValueError(
             "the prompt ends with an assistant message, which the model would see as already "
             "said; move it to an 'answer' column"
         )
+    return tuple(map(_message, prompt))
+
+
+def _message(message: Mapping[str, Any]) -> dict[str, Any]:
     # Parquet fills the keys that only some messages have with nulls.
-    return tuple({key: x for key, x in message.items() if x is not None} for message in prompt)
+    filled = {key: x for key, x in message.items() if x is not None}
+    return {**filled, "content": unicodedata.normalize("NFC", message["content"])}
+
+
+def _json_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _answer_text(value: Any) -> str:
@@ -96,5 +166,5 @@ def _answer_text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         return str(int(value))  # one fraction or gap makes a whole column of integers float
     if isinstance(value, str | int | float | Decimal):
-        return str(value).strip()
+        return unicodedata.normalize("NFC", str(value).strip())
     raise ValueError(f"the answer must be text or a number, got {value!r:.60}")

@@ -1,14 +1,39 @@
 """The `data` keys."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from rlfuse._keys import GIVEN, at_least, key
+from rlfuse._keys import GIVEN, Range, at_least, key
 from rlfuse.data._arithmetic import ARITHMETIC
+from rlfuse.data._template import has_placeholder
+
+# These change what `apply_chat_template` returns, or cut the prompt.
+_TRAINERS_OWN = frozenset(
+    {
+        "add_generation_prompt",
+        "continue_final_message",
+        "conversation",
+        "max_length",
+        "messages",
+        "padding",
+        "return_assistant_tokens_mask",
+        "return_dict",
+        "return_tensors",
+        "tokenize",
+        "tokenizer_kwargs",
+        "truncation",
+    }
+)
 
 
 @dataclass
 class DataConfig:
-    train: str = key(ARITHMETIC, "a JSONL or Parquet file, or the built-in 64 sums", GIVEN)
+    train: str = key(
+        ARITHMETIC,
+        "a JSONL, JSON, CSV, TSV or Parquet file, a hub name, a data set's folder, or the "
+        "built-in 64 sums",
+        GIVEN,
+    )
     val: str | None = key(
         None,
         "the same kinds; the held-out tasks don't depend on the seed",
@@ -25,3 +50,44 @@ class DataConfig:
         None, "the prompt's column; `a.b` looks inside `a`", shown="found by name"
     )
     answer_key: str | None = key(None, "the right answer's column", shown="found by name")
+    decimal_mark: str | None = key(
+        None,
+        "how the answers in a CSV or TSV file write numbers: `point` (1,234.5) or `comma` "
+        "(1.234,5)",
+        Range(("point", "comma").__contains__, "point or comma"),
+        shown="`point`; an error where the file suggests `comma`",
+    )
+    hub_config: str | None = key(
+        None, "the config (subset) of a hub name or folder", GIVEN, shown="its default"
+    )
+    train_split: str | None = key(
+        None, "the split of a hub name or folder to train on", GIVEN, shown="`train`"
+    )
+    val_split: str | None = key(
+        None,
+        "the split to validate on: of `data.val`, or without one, of `data.train`",
+        GIVEN,
+        shown="`validation` or `test` of `data.val`",
+    )
+    system_prompt: str | None = key(
+        None, "a system message for every prompt, ahead of the row's own", GIVEN, shown="none"
+    )
+    prompt_template: str | None = key(
+        None,
+        "replaces the last user message: `{prompt}` is its text, `{extra.NAME}` another column",
+        Range(has_placeholder, "a text with {prompt} or {extra.NAME} in it"),
+        shown="none",
+    )
+    chat_template_kwargs: dict[str, Any] = key(
+        {}, "for the model's chat template: `data.chat_template_kwargs.enable_thinking=false`"
+    )
+    max_prompt_length: int | None = key(
+        None,
+        "tasks with more prompt tokens are left out, and counted",
+        at_least(1),
+        shown="the model's positions less `rollout.max_new_tokens`",
+    )
+
+    def resolve(self) -> None:
+        if taken := sorted(_TRAINERS_OWN.intersection(self.chat_template_kwargs)):
+            raise ValueError(f"chat_template_kwargs can't set {taken[0]}, which the trainer sets")

@@ -1,46 +1,68 @@
 """Read a file's rows one at a time, each with the place it came from."""
 
-import codecs
-import json
+import difflib
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-Row = tuple[str, Any]
+from rlfuse.data._arithmetic import ARITHMETIC
+from rlfuse.data._columns import Columns
+from rlfuse.data._json import json_rows, jsonl_rows
+from rlfuse.data._tables import table_rows
+from rlfuse.data._text import Row, open_text
+
+_UNREADABLE = {
+    b"PK\x03\x04": "a workbook or a zip archive; save it as CSV, or unpack it",
+    b"\xd0\xcf\x11\xe0": "a workbook; save it as CSV",
+    b"\x1f\x8b": "compressed; unpack it with gunzip",
+}
+_OBJECTS = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    if not path.is_file():
-        problem = "is a folder" if path.is_dir() else "doesn't exist"
-        raise ValueError(f"{path} {problem}; expected a JSONL or Parquet file, or 'arithmetic'")
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv", ".tab")
+
+
+def read_rows(path: Path, columns: Columns) -> Iterator[Row]:
+    if not os.path.isfile(path):
+        raise _absent(path)
     with path.open("rb") as file:
         start = file.read(4)
     if start == b"PAR1" or path.suffix.lower() == ".parquet":
-        return _parquet_rows(path)
-    utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return _jsonl_rows(path, "utf-16" if utf16 else "utf-8")
+        yield from _parquet_rows(path)
+        return
+    for magic, what in _UNREADABLE.items():
+        if start.startswith(magic):
+            raise ValueError(f"{path} is {what}")
+    try:
+        yield from _text_rows(path, columns)
+    except UnicodeError as error:
+        raise ValueError(f"{path}: damaged text ({error}); save the file as UTF-8") from None
 
 
-def _jsonl_rows(path: Path, encoding: str) -> Iterator[Row]:
-    # Bad bytes are kept until their line is known.
-    errors = "surrogateescape" if encoding == "utf-8" else "strict"
-    with path.open(encoding=encoding, errors=errors) as file:
-        for number, line in enumerate(file, start=1):
-            origin = f"{path}, line {number}"
-            text = line.lstrip("\ufeff").strip()  # joined files have byte-order marks inside
-            if not text:
-                continue
-            try:
-                text.encode()
-                row = json.loads(text)
-            except UnicodeEncodeError:
-                raise ValueError(f"{origin}: not UTF-8 text; save the file as UTF-8") from None
-            except json.JSONDecodeError as error:
-                raise ValueError(
-                    f"{origin}: not JSON ({error.msg}: column {error.colno}); "
-                    "a JSONL file has one whole object on each line"
-                ) from None
-            yield origin, row
+def _text_rows(path: Path, columns: Columns) -> Iterator[Row]:
+    with open_text(path) as file:
+        start = file.read(4096)
+    objects = _OBJECTS.match(start)
+    if is_table(path) and not objects:
+        return table_rows(path, columns)
+    if path.suffix.lower() == ".json" or (objects and (objects[1] or "\n" in objects[0].strip())):
+        return json_rows(path)
+    return jsonl_rows(path)
+
+
+def _absent(path: Path) -> ValueError:
+    if os.path.exists(path):
+        return ValueError(f"{path} isn't a regular file; save what it gives to one")
+    beside = os.listdir(path.parent) if os.path.isdir(path.parent) else []
+    if near := difflib.get_close_matches(path.name, [*beside, ARITHMETIC], n=1, cutoff=0.8):
+        meant = near[0] if near[0] == ARITHMETIC else path.with_name(near[0])
+        return ValueError(f"{path} doesn't exist; did you mean {meant}?")
+    return ValueError(
+        f"{path} doesn't exist; expected a JSONL, JSON, CSV, TSV or Parquet file, a hub name "
+        f"(owner/name, or hf:owner/name), or '{ARITHMETIC}'"
+    )
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:
@@ -50,9 +72,10 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
     except ImportError as error:
         raise ImportError("reading Parquet needs pyarrow: install rlfuse[train]") from error
     try:
-        with pq.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
+        # Without a buffer size, pyarrow reads a row group's whole columns at once.
+        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
             for number, row in enumerate(rows, start=1):
                 yield f"{path}, row {number}", row
-    except pa.ArrowException as error:
+    except (pa.ArrowException, OSError, UnicodeError) as error:
         raise ValueError(f"{path}: not a readable Parquet file ({error})") from None

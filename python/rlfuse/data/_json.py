@@ -1,0 +1,135 @@
+"""The rows of JSONL and JSON files. Neither is ever read whole."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from rlfuse.data._text import MAX_ROW, Row, check_text, open_text, read_lines
+
+_CHUNK = 2**16
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+# The first list of a file such as {"version": 1, "data": [...]}, after any plain values.
+_WRAPPER = re.compile(
+    r'\{\s*(?:"[^"]*"\s*:\s*(?:"[^"\\]*"|[\w.+-]+)\s*,\s*)*'
+    r'"(?:data|rows|tasks|examples|items|questions|problems|train)"\s*:\s*(?=\[\s*\{)'
+)
+_PROMPT = re.compile(r'"(?:prompt|question|problem)"\s*:', re.IGNORECASE)
+
+
+def jsonl_rows(path: Path) -> Iterator[Row]:
+    for number, line in enumerate(read_lines(path), start=1):
+        if not (text := line.strip()):
+            continue
+        origin = f"{path}, line {number}"
+        try:
+            row = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(
+                f"{origin}: not JSON ({_cause(error, text, 0)}); a JSONL file has one whole "
+                "object on each line, and a table's name ends in .csv or .tsv"
+            ) from None
+        yield origin, row
+
+
+def json_rows(path: Path) -> Iterator[Row]:
+    """Read a list of objects, such a list inside one object, or objects one after another."""
+    with open_text(path) as file:
+        stream = _Stream(path, file)
+        if stream.enter_wrapper():
+            yield from stream.items()
+            stream.expect("}", "the end of the file's one object, as its list holds the rows")
+            stream.expect("", "the end of the file")
+        while start := stream.peek():
+            yield from stream.items() if start == "[" else [stream.row()]
+
+
+class _Stream:
+    """Hands `json` one row at a time, since it has no way to read a list piece by piece."""
+
+    def __init__(self, path: Path, file: TextIO) -> None:
+        self._path, self._file = path, file
+        self._text, self._at = "", 0
+        self._line, self._rows = 1, 0
+        self._decode = json.JSONDecoder().raw_decode
+
+    def enter_wrapper(self) -> bool:
+        self.peek()
+        match = _WRAPPER.match(self._text, self._at)
+        if match is None or _PROMPT.search(match[0]):
+            return False
+        self._advance(match.end())
+        return True
+
+    def items(self) -> Iterator[Row]:
+        self.expect("[", "a list")
+        while self.peek() != "]":
+            yield self.row()
+            if self.peek() != "]":
+                self.expect(",", "a comma or the list's end")
+        self._advance(self._at + 1)
+
+    def row(self) -> Row:
+        self._rows += 1
+        origin = f"{self._path}, line {self._line}, row {self._rows}"
+        while True:
+            try:
+                row, end = self._decode(self._text, self._at)
+                break
+            except (ValueError, RecursionError) as error:
+                self._read_on(error, origin)
+        check_text(self._text[self._at : end], origin)
+        self._advance(end)
+        return origin, row
+
+    def peek(self) -> str:
+        """Skip white space, and return the next character, or "" at the end."""
+        while not (match := _NOT_SPACE.search(self._text, self._at)):
+            self._advance(len(self._text))
+            if not self._read(_CHUNK):
+                return ""
+        self._advance(match.start())
+        return match[0]
+
+    def expect(self, character: str, what: str) -> None:
+        if (found := self.peek()) != character:
+            got = repr(self._text[self._at : self._at + 20]) if found else "the end of the file"
+            raise ValueError(f"{self._path}, line {self._line}: expected {what}, got {got}")
+        self._advance(self._at + len(character))
+
+    def _read_on(self, error: Exception, origin: str) -> None:
+        """Read more if the row may only be cut off by the end of what was read; else raise."""
+        held = len(self._text) - self._at
+        line = self._line
+        if isinstance(error, json.JSONDecodeError):
+            # A cut inside "-Infinity" or an escape is reported at its start.
+            if error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16:
+                check_text(self._text[self._at :], origin)
+                if self._read(min(max(held, _CHUNK), MAX_ROW + 1 - held)):
+                    return
+            line += self._text.count("\n", self._at, error.pos)
+        cause = _cause(error, self._text, self._at)
+        raise ValueError(f"{self._path}, line {line}, row {self._rows}: not JSON ({cause})")
+
+    def _read(self, size: int) -> bool:
+        if more := self._file.read(size):
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+    def _advance(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+
+def _cause(error: Any, text: str, start: int) -> str:
+    if isinstance(error, RecursionError):
+        return "nested too deeply"
+    if not isinstance(error, json.JSONDecodeError):
+        return "a number has thousands of digits; write it as text"
+    if text.startswith("```", start):
+        return "a Markdown code fence; remove it"
+    if text.startswith(("//", "/*", "#"), error.pos):
+        return "a comment; remove it"
+    found = text[error.pos : error.pos + 20]
+    return f"{error.msg.removesuffix(' at')} at {repr(found) if found else 'the end'}"

@@ -1,0 +1,146 @@
+"""The rows of CSV and TSV files, as people and spreadsheets save them. Cells stay text."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any
+
+from rlfuse.data._cells import plain_answer, possible_marks
+from rlfuse.data._columns import Columns, find_column
+from rlfuse.data._text import MAX_ROW, Row, read_lines, too_long
+
+_HEADER_LINES = 50
+_SAMPLED_ROWS = 10_000
+_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+_SPLIT_NUMBER = re.compile(r"-?\d{1,3},\d{3}(\.\d+)?")
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    separator: str
+    names: list[str]
+    prompt: str | None
+    answer: str | None
+
+
+def table_rows(path: Path, columns: Columns) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
+    if (header := _find_header(path, columns)) is None:
+        return
+    mark = columns.decimal_mark or _decimal_mark(path, header)
+    nested = {"reward_model", "extra_info"} | {
+        key.partition(".")[0] for key in (*columns.prompts, *columns.answers) if "." in key
+    }
+    for origin, cells in _records(path, header):
+        if not any(cells) or cells == ["```"] or cells == header.names:  # joined files repeat it
+            continue
+        try:
+            row = _row(cells, header)
+            _decode_cells(row, header.prompt, nested)
+            if header.answer is not None and row[header.answer] is not None:
+                row[header.answer] = plain_answer(row[header.answer], mark)
+        except ValueError as error:
+            raise ValueError(f"{origin}: {error}") from None
+        yield origin, row
+
+
+def _find_header(path: Path, columns: Columns) -> _Header | None:
+    """Take the first line that names a prompt and an answer, or else the first with a prompt."""
+    lines = list(islice(read_lines(path), _HEADER_LINES))
+    if not any(line.strip() for line in lines):
+        return None
+    separators = ",;\t|" if path.suffix.lower() == ".csv" else "\t,;|"
+    outer = [key.partition(".")[0] for key in columns.prompts]
+    found = []
+    for number, line in enumerate(lines, start=1):
+        for separator in separators:
+            with suppress(csv.Error):
+                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+                names = [cell.strip() for cell in cells]
+                prompt = find_column(names, columns.prompts)
+                if prompt or find_column(names, outer):
+                    answer = find_column(names, columns.answers)
+                    found.append(_Header(number, separator, names, prompt, answer))
+    if not found:
+        first = next(line.strip() for line in lines if line.strip())
+        raise ValueError(
+            f"{path}: no header with a column {' or '.join(map(repr, columns.prompts))} in lines "
+            f"1 to {len(lines)}; the file begins {first!r:.120}. Name the column with "
+            "data.prompt_key"
+        )
+    header = min(found, key=lambda header: (header.answer is None, len(header.names) == 1))
+    named = [name.lower() for name in header.names if name]
+    if twice := [name for name in named if named.count(name) > 1]:
+        raise ValueError(f"{path}, line {header.line}: two columns are named {twice[0]!r}")
+    return header
+
+
+def _decimal_mark(path: Path, header: _Header) -> str | None:
+    """Return "point" unless there are signs of a decimal comma and none of a point."""
+    if header.answer is None:
+        return None
+    place = header.names.index(header.answer)
+    comma = header.separator == ";"  # what spreadsheets write where the comma is taken
+    for _, cells in islice(_records(path, header), _SAMPLED_ROWS):
+        marks = possible_marks(cells[place]) if place < len(cells) else []
+        if marks == ["point"]:
+            return "point"
+        comma = comma or marks == ["comma"]
+    return None if comma else "point"
+
+
+def _records(path: Path, header: _Header) -> Iterator[tuple[str, list[str]]]:
+    lines = islice(read_lines(path), header.line, None)
+    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
+    while True:
+        origin = f"{path}, line {header.line + reader.line_num + 1}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise too_long(origin) from None
+            raise ValueError(
+                f"{origin}: a cell begins with a quote but doesn't end with one ({error}); put "
+                'the whole cell in quotes, and write each quote inside it as ""'
+            ) from None
+        if cells is None:
+            return
+        if sum(map(len, cells)) > MAX_ROW:
+            raise too_long(origin)
+        yield origin, [cell.strip() for cell in cells]
+
+
+def _row(cells: list[str], header: _Header) -> dict[str, Any]:
+    width = max(place for place, name in enumerate(header.names, start=1) if name)
+    shifted = len(cells) > len(header.names) and any(
+        _SPLIT_NUMBER.fullmatch(header.separator.join(pair)) for pair in pairwise(cells)
+    )
+    if shifted or any(cells[width:]):
+        raise ValueError(
+            f"{len(cells)} cells under {width} column names; put quotes around a cell with "
+            f'{header.separator!r} in it, as in "1{header.separator}000"'
+        )
+    cells = cells + [""] * (width - len(cells))
+    return {name: cell or None for name, cell in zip(header.names, cells, strict=False) if name}
+
+
+def _decode_cells(row: dict[str, Any], prompt: str | None, nested: set[str]) -> None:
+    """Read the cells that hold chat messages or an object, as JSON."""
+    for name, cell in row.items():
+        if cell is None:
+            continue
+        if name == prompt and cell.lower().rstrip(":") in ("total", "totals", "grand total"):
+            raise ValueError(f"{cell!r} begins a row of totals, which isn't a task; remove it")
+        if (name == prompt and _MESSAGES.match(cell)) or (name in nested and cell[0] == "{"):
+            try:
+                row[name] = json.loads(cell)
+            except (ValueError, RecursionError):
+                raise ValueError(
+                    f"column {name!r} must hold JSON, with double quotes, got {cell!r:.60}"
+                ) from None
