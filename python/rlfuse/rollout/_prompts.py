@@ -1,41 +1,59 @@
 """A task's prompt as messages and as token ids."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 from typing import Any
 
 from jinja2 import TemplateError
 
 from rlfuse.data import Task
 from rlfuse.data._config import DataConfig
+from rlfuse.data._template import prompt_messages
 
 
 class Prompter:
     def __init__(self, tokenizer: Any, config: DataConfig) -> None:
         self._tokenizer = tokenizer
-        self.template_kwargs: dict[str, Any] = {}  # for every `apply_chat_template` call
+        self._config = config
+        self.template_kwargs = dict(config.chat_template_kwargs)  # for every `apply_chat_template`
+        template = self.template_kwargs.get("chat_template", tokenizer.chat_template)
+        self._is_chat = template is not None
+        for name in self.template_kwargs.keys() - {"chat_template"}:
+            if not re.search(rf"\b{re.escape(name)}\b", str(template or "")):
+                raise ValueError(
+                    f"data.chat_template_kwargs.{name} would do nothing: the model "
+                    + ("has a chat template without it" if template else "has no chat template")
+                )
 
     def messages(self, task: Task) -> list[dict[str, Any]]:
-        return [dict(message) for message in task.prompt]
+        """With the system prompt and the prompt template applied."""
+        return prompt_messages(task, self._config.system_prompt, self._config.prompt_template)
 
     def encode(self, task: Task) -> list[int]:
-        try:
-            return self._encode(self.messages(task))
-        except ValueError as error:
-            raise ValueError(f"{task.origin}: {error}") from None
+        return self.tokenize([self.text(task)])[0]
 
-    def _encode(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def text(self, task: Task) -> str:
         """Apply the chat template. A model without one gets a plain prompt's text as it is."""
-        if self._tokenizer.chat_template is None:
+        messages = self.messages(task)
+        if not self._is_chat:
             if len(messages) > 1:
                 raise ValueError(
-                    f"the prompt has {len(messages)} messages, but the model's tokenizer has no "
-                    "chat template; use a chat model or plain prompts"
+                    f"{task.origin}: the prompt has {len(messages)} messages, but the model's "
+                    "tokenizer has no chat template; use a chat model, or plain prompts and no "
+                    "data.system_prompt"
                 )
-            return list(self._tokenizer(messages[0]["content"])["input_ids"])
+            return str(messages[0]["content"])
         try:
-            encoded = self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, return_dict=True, **self.template_kwargs
+            text: str = self._tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False, **self.template_kwargs
             )
-        except TemplateError as error:
-            raise ValueError(f"the model's chat template refuses it: {error}") from None
-        return list(encoded["input_ids"])
+        except (TemplateError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"{task.origin}: the model's chat template refuses it: {error}"
+            ) from None
+        return text
+
+    def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
+        """Encode what `text` returned. A chat template writes its own special tokens."""
+        encoded = self._tokenizer(list(texts), add_special_tokens=not self._is_chat, verbose=False)
+        return [list(ids) for ids in encoded["input_ids"]]

@@ -1,0 +1,103 @@
+import pytest
+
+from rlfuse.data import read_tasks
+from rlfuse.data._config import DataConfig
+from rlfuse.data._splits import load_splits
+from rlfuse.rollout._prompts import Prompter
+from rlfuse.train._language._preflight import fitting_tasks
+from rlfuse.train._settings import build_config
+from support.tiny_models import save_checkpoint, tiny_tokenizer
+
+
+def sent(row, tokenizer=None, **keys):
+    tokenizer = tokenizer or tiny_tokenizer()
+    (task,) = read_tasks([row])
+    return tokenizer.decode(Prompter(tokenizer, DataConfig(**keys)).encode(task))
+
+
+def chat(*pairs):
+    return {"prompt": [{"role": role, "content": content} for role, content in pairs]}
+
+
+def test_the_system_prompt_comes_first_and_the_rows_own_stays():
+    assert sent({"prompt": "q"}, system_prompt="S") == "<s>S|q|>"
+    assert sent(chat(("system", "own"), ("user", "q")), system_prompt="S") == "<s>S\n\nown|q|>"
+
+
+def test_the_template_replaces_the_last_user_message():
+    row = {**chat(("user", "a"), ("assistant", "b"), ("user", "c")), "unit": "kg"}
+    assert sent(row, prompt_template="{prompt} in {extra.unit}") == "<s>a|b|c in kg|>"
+    with pytest.raises(ValueError, match=r"row 1: .*\{extra.units\}.*\['unit'\]"):
+        sent(row, prompt_template="{extra.units}")
+
+
+def test_the_template_and_what_it_takes_in_stay_text():
+    literal = r" \boxed{} {answer} {prompt.__class__} {{ 7*7 }} %s \1"
+    row = {"prompt": r"{extra.x} \g<0>", "answer": "gold", "x": "no"}
+    assert sent(row, prompt_template="{prompt}" + literal) == f"<s>{row['prompt']}{literal}|>"
+
+
+def test_chat_template_arguments_reach_the_template():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template += "{% if enable_thinking is false %}quick{% endif %}"
+    keys = {"chat_template_kwargs": {"enable_thinking": False}}
+    assert sent({"prompt": "q"}, tokenizer, **keys) == "<s>q|>quick"
+    with pytest.raises(ValueError, match="enable_thinking would do nothing"):
+        sent({"prompt": "q"}, **keys)
+
+
+def test_a_model_without_a_chat_template_takes_a_template_but_no_system_prompt():
+    plain = tiny_tokenizer(chat=False)
+    assert sent({"prompt": "q"}, plain, prompt_template="Q: {prompt} A:") == "Q: q A:"
+    with pytest.raises(ValueError, match=r"row 1: .*no chat template"):
+        sent({"prompt": "q"}, plain, system_prompt="S")
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("data.prompt_template", "{question}", r"must be a text with \{prompt\}"),
+        ("data.chat_template_kwargs.truncation", True, "can't set truncation"),
+    ],
+)
+def test_bad_prompt_keys(key, value, message):
+    with pytest.raises(ValueError, match=message):
+        build_config({key: value})
+
+
+@pytest.fixture(scope="module")
+def fitting(tmp_path_factory):
+    model = save_checkpoint(tmp_path_factory.mktemp("model"))
+
+    def fitting(lengths, **data):
+        """The chat template adds three tokens to a prompt's characters."""
+        keys = {f"data.{key}": value for key, value in data.items()}
+        config = build_config({"model.path": model, "rollout.max_new_tokens": 12, **keys})
+        rows = ({"prompt": "x" * (length - 3)} for length in lengths)
+        train, _, notes = fitting_tasks(config, *load_splits(config.data, rows, [{"prompt": "x"}]))
+        return [len(task.prompt[0]["content"]) + 3 for task in train], notes
+
+    return fitting
+
+
+def test_over_long_prompts_are_left_out_and_reported(fitting):
+    kept, (note,) = fitting([5] * 300 + [41, 40, 90], max_prompt_length=40)
+    assert kept == [5] * 300 + [40]
+    assert "2 of 303 training tasks" in note
+    assert "data.max_prompt_length=40: the data set, row 301 (41 tokens)" in note
+
+
+def test_the_models_positions_are_a_limit_too(fitting):
+    kept, (note,) = fitting([500, 501], max_prompt_length=1000)
+    assert kept == [500]
+    assert "don't fit the model's 512 positions" in note
+    assert fitting([500]) == ([500], [])
+
+
+def test_the_system_prompt_counts_towards_the_length(fitting):
+    assert fitting([8, 9], max_prompt_length=10, system_prompt="S")[0] == [8]
+
+
+def test_no_task_left_is_an_error(fitting):
+    with pytest.raises(ValueError, match=r"row 2: at 11 tokens .*training tasks, so none is left"):
+        fitting([12, 11], max_prompt_length=10)
