@@ -1,12 +1,13 @@
-"""ADPO's anchor, as a second set of a model's trainable weights."""
+"""A reference and ADPO's anchor, each as a second set of a model's trainable weights."""
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 EMA_ALPHA = 0.99
 KL_THRESHOLD = 0.1
@@ -27,52 +28,69 @@ def check_anchor(mode: str, ema_alpha: float, kl_threshold: float) -> None:
         raise ValueError(f"kl_threshold needs anchor_update_mode='kl_triggered', got {mode!r}")
 
 
-class Anchor:
-    """A `fixed`, `ema` or `kl_triggered` anchor. Under LoRA it holds only the adapters."""
+class Snapshot:
+    """A copy of a model's trainable weights: the adapters under LoRA, a shard under FSDP2."""
 
-    def __init__(self, model: nn.Module, mode: str, ema_alpha: float, kl_threshold: float) -> None:
-        self._mode, self._alpha, self._threshold = mode, ema_alpha, kl_threshold
+    def __init__(self, model: nn.Module, least: torch.dtype | None = None) -> None:
         self._policy = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self._window: deque[float] = deque(maxlen=_WINDOW)
-        self._weights = {name: self._copy(p) for name, p in self._policy.items()}
+        self.weights = {
+            name: p.detach().to(torch.promote_types(p.dtype, least or p.dtype), copy=True)
+            for name, p in self._policy.items()
+        }
 
     @contextmanager
     def in_place_of_policy(self) -> Iterator[None]:
-        policy = {name: p.data for name, p in self._policy.items()}
-        try:
+        with ExitStack() as undo:
             for name, p in self._policy.items():
-                p.data = self._weights[name].to(p)
+                weight = self.weights[name]
+                if hasattr(p, "device_mesh"):
+                    # FSDP2 gathers from its own view of the shard, so the values have to move.
+                    _exchange(p, weight)
+                    undo.callback(_exchange, p, weight)
+                else:
+                    undo.callback(setattr, p, "data", p.data)
+                    p.data = weight.to(p)
             yield
-        finally:
-            for name, p in self._policy.items():
-                p.data = policy[name]
+
+
+@torch.no_grad()
+def _exchange(first: Any, second: Any) -> None:
+    first, second = first.to_local(), second.to_local()
+    held = first.clone()
+    first.copy_(second)
+    second.copy_(held)
+
+
+class Anchor(Snapshot):
+    """A `fixed`, `ema` or `kl_triggered` anchor."""
+
+    def __init__(self, model: nn.Module, mode: str, ema_alpha: float, kl_threshold: float) -> None:
+        # In half precision, an average's small steps would be rounded away.
+        super().__init__(model, torch.float32 if mode == "ema" else None)
+        self._mode, self._alpha, self._threshold = mode, ema_alpha, kl_threshold
+        self.window: deque[float] = deque(maxlen=_WINDOW)
 
     @torch.no_grad()
     def after_step(self, anchor_kl: float) -> bool:
         """Return whether the anchor changed."""
         if self._mode == "ema":
-            for name, weight in self._weights.items():
+            for name, weight in self.weights.items():
                 weight.lerp_(self._policy[name].to(weight), 1 - self._alpha)
             return True
         if self._mode == "kl_triggered":
-            self._window.append(anchor_kl)
-            if len(self._window) == _WINDOW and sum(self._window) / _WINDOW > self._threshold:
-                self._window.clear()
-                for name, weight in self._weights.items():
+            self.window.append(anchor_kl)
+            if len(self.window) == _WINDOW and sum(self.window) / _WINDOW > self._threshold:
+                self.window.clear()
+                for name, weight in self.weights.items():
                     weight.copy_(self._policy[name])
                 return True
         return False
 
     def save(self, path: Path) -> None:
-        torch.save({"weights": self._weights, "window": list(self._window)}, path)
+        torch.save({"weights": self.weights, "window": list(self.window)}, path)
 
     def load(self, path: Path) -> None:
         state = torch.load(path, map_location="cpu", weights_only=True)
-        for name, weight in self._weights.items():
+        for name, weight in self.weights.items():
             weight.copy_(state["weights"][name])
-        self._window = deque(state["window"], maxlen=_WINDOW)
-
-    def _copy(self, weight: Tensor) -> Tensor:
-        # In half precision, an average's small steps would be rounded away.
-        least = torch.float32 if self._mode == "ema" else weight.dtype
-        return weight.detach().to(torch.promote_types(weight.dtype, least), copy=True)
+        self.window = deque(state["window"], maxlen=_WINDOW)

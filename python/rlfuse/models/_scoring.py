@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rlfuse.models._head import Head, forward_with_head
-from rlfuse.models._layout import group_numbers, padded_layout, shared_layout, trim_rows
+from rlfuse.models._layout import Layout, group_numbers, padded_layout, shared_layout, trim_rows
 from rlfuse.models._sharing import can_share, shared_attention
 from rlfuse.models._wrappers import causal_lm
 from rlfuse.ops import Loss, TokenScores, linear_logprobs, linear_policy_loss
@@ -97,6 +97,24 @@ def _run(
     op: Callable[[Tensor, Head, Tensor], Result],
 ) -> Result:
     lm = causal_lm(model)
+    layout, live = lay_out(model, input_ids, attention_mask, loss_mask, groups)
+
+    def head_op(hidden: Tensor, head: Head) -> Result:
+        return op(layout.hidden_before_each_token(hidden), head, live)
+
+    with shared_attention(lm, layout) as extra_inputs:
+        inputs = {"input_ids": layout.input_ids, "use_cache": False, **extra_inputs}
+        return forward_with_head(model, lm, inputs, head_op)
+
+
+def lay_out(
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor | None,
+    loss_mask: Tensor | None,
+    groups: Groups | None,
+) -> tuple[Layout, Tensor]:
+    """Return the tokens that `model` has to compute, and the positions that get a result."""
     _check_ids(input_ids)
     rows = trim_rows(
         input_ids,
@@ -106,16 +124,9 @@ def _run(
     layout = None
     if groups is not None:
         numbers = group_numbers(groups, len(input_ids))
-        if can_share(model, lm, longest_row=rows.tokens.shape[1]):
+        if can_share(model, causal_lm(model), longest_row=rows.tokens.shape[1]):
             layout = shared_layout(rows, numbers)
-    layout = layout or padded_layout(rows)
-
-    def head_op(hidden: Tensor, head: Head) -> Result:
-        return op(layout.hidden_before_each_token(hidden), head, rows.live)
-
-    with shared_attention(lm, layout) as extra_inputs:
-        inputs = {"input_ids": layout.input_ids, "use_cache": False, **extra_inputs}
-        return forward_with_head(model, lm, inputs, head_op)
+    return layout or padded_layout(rows), rows.live
 
 
 def _check_ids(input_ids: Tensor) -> None:

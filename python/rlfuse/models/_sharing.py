@@ -49,7 +49,7 @@ def can_share(model: nn.Module, lm: Any, longest_row: int) -> bool:
     reason = _obstacle(model, lm, longest_row)
     if reason is not None and reason not in _reported.setdefault(lm, set()):
         _reported[lm].add(reason)
-        warnings.warn(f"prompts run unshared, once per row, because {reason}", stacklevel=4)
+        warnings.warn(f"prompts run unshared, once per row, because {reason}", stacklevel=5)
     return reason is None
 
 
@@ -106,13 +106,23 @@ def shared_attention(lm: Any, layout: Layout) -> Iterator[dict[str, Any]]:
     from transformers import AttentionInterface
 
     AttentionInterface.register(_IMPLEMENTATION, _dispatch)
-    original = lm.config._attn_implementation
-    attend = partial(_attend, layout.packing, original == "eager", torch.is_grad_enabled())
-    lm.config._attn_implementation = _IMPLEMENTATION
-    try:
+    eager = lm.config._attn_implementation == "eager"
+    attend = partial(_attend, layout.packing, eager, torch.is_grad_enabled())
+    with attending(lm.config, _IMPLEMENTATION):
         yield {"position_ids": layout.packing.position_ids, "rlfuse_attend": attend}
+
+
+@contextmanager
+def attending(config: Any, implementation: str) -> Iterator[None]:
+    original = config._attn_implementation
+    if original == implementation:  # Setting it would also overwrite the sub-models' choices.
+        yield
+        return
+    config._attn_implementation = implementation
+    try:
+        yield
     finally:
-        lm.config._attn_implementation = original
+        config._attn_implementation = original
 
 
 def _dispatch(*args: Any, rlfuse_attend: Callable[..., Any], **options: Any) -> Any:
