@@ -100,6 +100,6 @@ def test_another_anchor_gets_the_command_that_trains_with_it():
     with pytest.raises(ValueError, match="rlfuse train") as error:
         estimate("rlfuse_adpo", b.token_advantages, b.mask, adpo=options)
     words = shlex.split(str(error.value).splitlines()[-1])[2:]
-    assert build_config(read_settings(None, words)).algorithm == AlgorithmConfig(
-        name="adpo", **options
-    )
+    expected = AlgorithmConfig(name="adpo", **options)
+    expected.resolve()
+    assert build_config(read_settings(None, words)).algorithm == expected

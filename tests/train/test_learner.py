@@ -1,21 +1,42 @@
-import copy
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rlfuse.data import Task
 from rlfuse.rollout._checkpoint import load_model
-from rlfuse.rollout._records import Group, Trajectory
-from rlfuse.train._learning._algorithm_config import AlgorithmConfig
-from rlfuse.train._learning._config import TrainConfig
-from rlfuse.train._learning._learner import PolicyLearner
-from support import oracle
+from rlfuse.train._learning._batches import Row, micro_batch_rows
+from rlfuse.train._learning._presets import ALGORITHMS
+from rlfuse.train._learning._ranks import local
+from support.lessons import (
+    PROMPT,
+    assert_identical,
+    attempt,
+    episodes,
+    group,
+    learner_of,
+    plain_scores,
+    segment,
+    single_turns,
+    task_group,
+    watch_steps,
+    weights_of,
+)
 from support.tiny_models import assert_same_gradients, gradients, save_checkpoint, tiny_model
 
-TASK = Task(prompt=({"role": "user", "content": "the same prompt"},))
-PROMPT = (5, 6, 7)
+STATEFUL = {
+    "ppo": {"name": "ppo", "mini_batch_prompts": 1, "kl_coef": 0.1, "schedule": "cosine"},
+    "ema": {"name": "adpo", "anchor_update_mode": "ema", "ema_alpha": 0.5, "warmup_steps": 4},
+    "kl_triggered": {
+        "name": "adpo",
+        "anchor_update_mode": "kl_triggered",
+        "kl_threshold": 1e-6,
+        "epochs": 3,
+    },
+    "lora": {"name": "ppo", "lora_rank": 2, "kl_coef": 0.1, "weight_decay": 0.1},
+}
 
 
 @pytest.fixture(scope="module")
@@ -23,152 +44,303 @@ def checkpoint(tmp_path_factory):
     return save_checkpoint(tmp_path_factory.mktemp("model"))
 
 
-def learner(path, temperature=1.0, algorithm=None, **options):
-    configs = TrainConfig(**options), algorithm or AlgorithmConfig()
-    return PolicyLearner(path, *configs, temperature=temperature, device="cpu")
+def first_gradients(path, groups, **keys):
+    ours = learner_of(path, **keys)
+    steps = watch_steps(ours._policy)
+    ours.update(groups)
+    return steps[0].gradients
 
 
-def group(*rewards):
-    def attempt(index, reward):
-        answer = tuple(range(10 * index + 10, 11 * index + 12))
-        return Trajectory(
-            tokens=PROMPT + answer,
-            sampled=(False,) * len(PROMPT) + (True,) * len(answer),
-            logprobs=(0.0,) * len(PROMPT + answer),
-            text="",
-            reward=reward,
-            truncated=False,
-        )
-
-    return Group(task=TASK, trajectories=tuple(attempt(*pair) for pair in enumerate(rewards)))
-
-
-def copy_of_weights(learner):
-    return {name: torch.tensor(array) for name, array in learner.weights().items()}
-
-
-@pytest.mark.parametrize("micro_batch_tokens", [1, 16, 2048])
-def test_the_gradient_is_plain_grpos_however_the_batch_is_split(checkpoint, micro_batch_tokens):
-    groups = [group(1, 0, 0, 0.5), group(1, 1, 1), group(0, math.nan, 2)]
-    model, total, tokens = tiny_model(), 0, 0
-    for one in groups:
-        rewards = torch.tensor([attempt.reward for attempt in one.trajectories]).float()
-        known = rewards[rewards.isfinite()]
-        advantages = ((rewards - known.mean()) / (known.std() + 1e-6)).nan_to_num()
-        for attempt, advantage in zip(one.trajectories, advantages, strict=True):
-            ids = torch.tensor(attempt.tokens)
-            logits = model(ids[None]).logits[0, len(PROMPT) - 1 : -1] / 0.7
-            total += advantage * torch.nn.functional.cross_entropy(
-                logits, ids[len(PROMPT) :], reduction="sum"
-            )
-            tokens += len(logits)
-    expected = gradients(model, total / tokens)
-
-    ours = learner(checkpoint, 0.7, micro_batch_tokens=micro_batch_tokens, max_grad_norm=math.inf)
-    update = ours.update(groups)
-    assert_same_gradients({n: p.grad for n, p in ours._model.named_parameters()}, expected)
-    assert update.grad_norm == pytest.approx(torch.nn.utils.get_total_norm(expected.values()))
-
-
-def padded_logprobs(model, answers):
-    rows = []
-    for answer in answers:
-        ids = torch.tensor(answer.tokens)
-        logits = model(ids[None]).logits[0, len(PROMPT) - 1 : -1]
-        rows.append(oracle.token_logprobs(logits, ids[len(PROMPT) :], temperature=0.7)[0])
-    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+def count_forwards(learner):
+    calls = []
+    embeddings = learner._policy.model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, inputs: calls.append(inputs[0].numel()))
+    return calls
 
 
 @pytest.mark.parametrize(
-    ("anchor", "updates"),
-    [
-        ({"anchor_update_mode": "on_policy"}, 12),
-        ({"anchor_update_mode": "fixed", "beta_anchor_kl": 0.3}, 0),
-        ({"anchor_update_mode": "ema", "ema_alpha": 0.75}, 12),
-        ({"anchor_update_mode": "kl_triggered", "kl_threshold": 1e-4}, 1),
-    ],
-    ids=["on_policy", "fixed", "ema", "kl_triggered"],
+    "limit", [{"micro_batch_tokens": 1}, {"micro_batch_tokens": 16}, {"micro_batch_rows": 2}]
 )
-def test_adpo_follows_its_anchor_with_groups_split_across_micro_batches(
-    checkpoint, anchor, updates
-):
-    config = AlgorithmConfig(name="adpo", tau=0.5, **anchor)
-    ours = learner(checkpoint, 0.7, config, micro_batch_tokens=16, max_grad_norm=math.inf, lr=1e-4)
-    groups = [group(1, 0, 0, 0.5), group(1, 1), group(0, math.nan, 2)]
-    answers = [answer for one in groups for answer in one.trajectories]
-    rewards, ids = (
-        torch.tensor([x.reward for x in answers]),
-        torch.tensor([0] * 4 + [1] * 2 + [2] * 3),
-    )
-    frozen = copy.deepcopy(ours._model)
-    for step in range(1, 13):
-        model = copy.deepcopy(ours._model)
-        logprobs, anchored = (
-            padded_logprobs(model, answers),
-            padded_logprobs(frozen, answers).detach(),
-        )
-        expected = oracle.adpo_loss(
-            logprobs, anchored, rewards, ids, anchored != 0, objective=config.adpo()
-        )
-        update = ours.update(groups)
-        assert step > 1 or update.metrics["adpo/anchor_kl"] == 0
-        assert update.loss == pytest.approx(expected.loss.item(), rel=1e-4)
-        ours_gradients = {name: p.grad for name, p in ours._model.named_parameters()}
-        plain = gradients(model, expected.loss)
-        # u is a difference of fp32 sums near 20, so its rounding doesn't shrink with the gradient.
-        torch.testing.assert_close(ours_gradients, plain, rtol=1e-4, atol=5e-5)
-        assert plain["lm_head.weight"].abs().max() > 5e-3
+def test_micro_batches_change_the_calls_and_not_the_gradient(checkpoint, limit):
+    whole = first_gradients(checkpoint, episodes())
+    assert_same_gradients(first_gradients(checkpoint, episodes(), **limit), whole)
+    ours = learner_of(checkpoint, **limit)
+    calls = count_forwards(ours)
+    ours.update(episodes())
+    assert len(calls) >= 3
 
-        moves = {"on_policy": 1.0, "fixed": 0.0, "ema": 0.25, "kl_triggered": float(step == 10)}
-        for old, new in zip(frozen.parameters(), ours._model.parameters(), strict=True):
-            old.data.lerp_(new.data, moves[config.anchor_update_mode])
-    assert update.metrics["adpo/anchor_updates"] == updates
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 8])
+@pytest.mark.parametrize("count", [0, 1, 5, 40])
+def test_ranks_get_as_many_micro_batches_within_the_budget_and_each_row_once(ranks, count):
+    lengths = torch.randint(2, 60, (count,), generator=torch.Generator().manual_seed(0)).tolist()
+    rows = [Row(0, length, index, 0) for index, length in enumerate(lengths)]
+    shares = [micro_batch_rows(rows, rank, ranks, 50, 3) for rank in range(ranks)]
+    assert len(set(map(len, shares))) == 1
+    assert [row for share in shares for run in share for row in run] == rows
+    for run in (run for share in shares for run in share if len(run) > 1):
+        assert len(run) <= 3
+        assert len(run) * max(row.length for row in run) <= 50
 
 
 def test_the_gradient_is_clipped(checkpoint):
-    ours = learner(checkpoint, max_grad_norm=0.01)
+    ours = learner_of(checkpoint, max_grad_norm=0.01)
     assert ours.update([group(1, 0)]).grad_norm > 0.1
-    norm = torch.nn.utils.get_total_norm(p.grad for p in ours._model.parameters())
+    norm = torch.nn.utils.get_total_norm(p.grad for p in ours._policy.model.parameters())
     assert norm == pytest.approx(0.01, rel=1e-3)
 
 
-def test_two_tasks_with_one_prompt_stay_two_groups_and_cost_no_forward(checkpoint):
-    ours, calls = learner(checkpoint), []
-    ours._model.register_forward_pre_hook(lambda *_: calls.append(1))
-    before = copy_of_weights(ours)
-    update = ours.update([group(0, 0), group(1, 1)])
-    assert (update.loss, update.grad_norm, calls) == (0, 0, [])
-    torch.testing.assert_close(copy_of_weights(ours), before, rtol=0, atol=0)
+@pytest.mark.parametrize(
+    ("schedule", "factors"),
+    [
+        ("constant", [0.5, 1, 1, 1, 1]),
+        ("linear", [0.5, 1, 1, 2 / 3, 1 / 3]),
+        ("cosine", [0.5, 1, 1, 0.75, 0.25]),
+    ],
+)
+def test_weights_decay_at_the_scheduled_rate(checkpoint, schedule, factors):
+    keys = {"lr": 0.1, "weight_decay": 0.5, "warmup_steps": 2, "steps": 5, "schedule": schedule}
+    ours = learner_of(checkpoint, **keys)
+    expected = weights_of(ours)
+    for factor in factors:
+        assert ours.update([group(1, 1)]).metrics["lr"] == pytest.approx(0.1 * factor)
+        expected = {name: weight * (1 - 0.05 * factor) for name, weight in expected.items()}
+        torch.testing.assert_close(weights_of(ours), expected)
+
+
+@pytest.mark.parametrize("name", sorted(set(ALGORITHMS) - {"ppo"}))
+def test_two_tasks_with_one_prompt_stay_two_groups_and_cost_no_forward(checkpoint, name):
+    ours = learner_of(checkpoint, name=name, max_staleness=1)
+    calls, before = count_forwards(ours), weights_of(ours)
+    update = ours.update([group(0, 0), group(1, 1), group(*[0.35] * 8), group(1, math.nan)])
+    assert (update.grad_norm, calls) == (0, [])
+    assert update.metrics["entropy"] == 4
+    assert "logprob_gap" not in update.metrics
+    assert_identical(weights_of(ours), before)
+
+
+def test_one_update_takes_one_pass_with_the_prompt_once(checkpoint):
+    ours = learner_of(checkpoint)
+    calls = count_forwards(ours)
+    ours.update([group(1, 0), group(1, 1)])
+    assert calls == [len(PROMPT) + 1 + 2]
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_missing_rewards_and_missing_segments_teach_nothing(checkpoint, name):
+    ours = learner_of(checkpoint, name=name, kl_coef=0.1, entropy_coef=0.1, importance_cap=2)
+    before = weights_of(ours)
+    failed, unanswered = attempt(1.0), attempt(0.0, segment(PROMPT))
+    for groups in (
+        [task_group(failed, failed)],
+        [group(math.nan, math.inf), task_group(unanswered)],
+    ):
+        update = ours.update(groups)
+        assert (update.loss, update.grad_norm, update.metrics["skipped_updates"]) == (0, 0, 0)
+    assert_identical(weights_of(ours), before)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"logprobs": (0.0,)}, "needs as many"), ({"sampled": (True,) * 4}, "first token")],
+)
+def test_a_malformed_segment_is_refused(checkpoint, change, message):
+    broken = replace(segment(PROMPT, (9,)), **change)
+    with pytest.raises(ValueError, match=message):
+        learner_of(checkpoint).update([task_group(attempt(1.0, broken))])
 
 
 def test_a_step_with_nothing_to_learn_still_applies_momentum(checkpoint):
-    ours = learner(checkpoint, lr=1e-3)
+    ours = learner_of(checkpoint, lr=1e-3)
     ours.update([group(1, 0)])
-    before = copy_of_weights(ours)["lm_head.weight"]
+    before = weights_of(ours)["lm_head.weight"]
     assert ours.update([group(1, 1)]).grad_norm == 0
-    assert not torch.equal(copy_of_weights(ours)["lm_head.weight"], before)
+    assert not torch.equal(weights_of(ours)["lm_head.weight"], before)
 
 
-def test_a_small_update_to_a_bf16_checkpoint_is_not_rounded_away(tmp_path):
+def test_entropy_and_the_gap_to_the_sampler_are_those_before_the_update(checkpoint):
+    groups = [group(1, 0, 0.25), group(0, 1)]
+    plain = plain_scores(tiny_model(), groups)
+    ours = learner_of(checkpoint, lr=1e-2, epochs=2, mini_batch_prompts=1)
+    metrics, gaps = ours.update(groups).metrics, (plain.logprobs + 4)[plain.live].abs()
+    assert metrics["entropy"] == pytest.approx(plain.entropy[plain.live].mean().item(), rel=1e-5)
+    assert metrics["logprob_gap"] == pytest.approx(gaps.max().item(), rel=1e-5)
+    assert metrics["logprob_gap_mean"] == pytest.approx(gaps.mean().item(), rel=1e-5)
+
+
+def test_a_token_without_a_sampler_logprob_has_weight_one_and_is_counted(checkpoint):
+    groups = [group(1, 0, logprob=math.nan), group(1, 1, logprob=math.nan)]
+    corrected = first_gradients(checkpoint, groups, importance_cap=2)
+    assert_same_gradients(corrected, first_gradients(checkpoint, groups))
+    metrics = learner_of(checkpoint, importance_cap=2).update(groups).metrics
+    assert (metrics["logprobs_missing"], metrics["importance/mean_weight"]) == (10, 1)
+    plain = plain_scores(tiny_model(), groups)
+    assert metrics["entropy"] == pytest.approx(plain.entropy[plain.live].mean().item(), rel=1e-5)
+
+
+def test_the_correction_can_be_turned_off_for_stale_rollouts(checkpoint):
+    uncorrected = first_gradients(checkpoint, episodes(), max_staleness=1, importance_cap=0)
+    assert_identical(uncorrected, first_gradients(checkpoint, episodes()))
+
+
+@pytest.mark.parametrize("keys", [{}, STATEFUL["ema"]], ids=["grpo", "adpo"])
+def test_a_gradient_that_is_not_finite_skips_the_step_and_says_so(checkpoint, keys):
+    ours = learner_of(checkpoint, lr=1e-3, **keys)
+    ours.update([group(1, 0)])
+    before = ours.state_dict()
+    with ours._policy.model.model.norm.weight.register_hook(lambda grad: grad * math.inf):
+        update = ours.update([group(1, 0)])
+    assert not math.isfinite(update.grad_norm)
+    assert update.metrics["skipped_updates"] == 1
+    assert "step 2: the policy's gradient wasn't finite" in update.notes[0]
+    assert_identical(ours.state_dict(), before | {"steps": 2})
+    assert 0 < ours.update([group(1, 0)]).grad_norm < math.inf
+
+
+def test_a_critics_gradient_that_is_not_finite_is_skipped_too(checkpoint):
+    ours = learner_of(checkpoint, name="ppo")
+    before = ours.state_dict()["algorithm"]
+    ours._algorithm._critic.model.bias.register_hook(lambda grad: grad * math.nan)
+    update = ours.update([group(1, 0)])
+    assert (update.metrics["skipped_updates"], "critic's" in update.notes[0]) == (2, True)
+    assert_identical(ours.state_dict()["algorithm"], before)
+
+
+def test_keys_that_change_nothing_get_a_note(checkpoint):
+    clips, offload = learner_of(checkpoint, clip_high=0.3, offload=True).update([group(1, 0)]).notes
+    assert "clips and target_kl never act" in clips
+    assert "model.offload saves nothing" in offload
+    assert not learner_of(checkpoint, clip_high=0.3, epochs=2).update([group(1, 0)]).notes
+
+
+@pytest.mark.parametrize("case", STATEFUL)
+@pytest.mark.parametrize("done", [0, 2])
+def test_a_resumed_learner_goes_on_bit_for_bit(checkpoint, tmp_path, case, done):
+    unbroken, resumed = (learner_of(checkpoint, lr=1e-3, **STATEFUL[case]) for _ in range(2))
+    for _ in range(done):
+        unbroken.update(episodes())
+    state = unbroken.state_dict()
+    expected = [unbroken.update(episodes()) for _ in range(2)]
+    torch.save(state, tmp_path / "state.pt")
+    loaded = torch.load(tmp_path / "state.pt", weights_only=True, mmap=True)
+    resumed.update(single_turns())  # A learner may also be sent back to a checkpoint.
+    resumed.load_state_dict(loaded)
+    assert [resumed.update(episodes()) for _ in range(2)] == expected
+    assert_identical(resumed.state_dict(), unbroken.state_dict())
+    assert_identical(loaded, state)
+
+
+@pytest.mark.parametrize(
+    ("keys", "change", "message"),
+    [
+        ({"name": "ppo"}, {}, "another algorithm"),
+        ({"lora_rank": 2}, {}, "another model: lm_head.weight is .101, 32. there and absent here"),
+        ({}, {"version": 2}, "has version 2"),
+    ],
+)
+def test_another_runs_state_is_refused(checkpoint, keys, change, message):
+    with pytest.raises(ValueError, match=message):
+        learner_of(checkpoint, **keys).load_state_dict(learner_of(checkpoint).state_dict() | change)
+
+
+@pytest.mark.parametrize("case", ["ppo", "ema"])
+def test_a_learner_whose_memory_was_parked_goes_on_unchanged(checkpoint, case):
+    """What `sleep` does to a GPU's tensors, done to the CPU's."""
+    awake, slept = (learner_of(checkpoint, lr=1e-3, **STATEFUL[case]) for _ in range(2))
+    for parameter in slept._policy.model.parameters():
+        parameter.data = parameter.data.clone()  # A mapped file can't be freed.
+    for tensor in slept._algorithm.release():
+        tensor.data = tensor.data.clone()
+    for _ in range(2):
+        assert slept.update(episodes()) == awake.update(episodes())
+        tensors = list(slept._release())
+        slept._parking.park(slept._release())
+        assert not any(local(tensor).untyped_storage().nbytes() for tensor in tensors)
+        assert all(p.grad is None for p in slept._policy.model.parameters())
+    copies = {"ppo": 7, "ema": 4}[case]  # weights and two moments, and the critic's; one snapshot
+    assert len(tensors) >= copies * len(list(slept._policy.model.parameters()))
+    assert_identical(slept.state_dict(), awake.state_dict())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_small_update_to_a_bf16_checkpoint_is_not_rounded_away(tmp_path, dtype):
     model = tiny_model().bfloat16()
-    ours = learner(save_checkpoint(tmp_path / "in", model), lr=1e-6)
+    ours = learner_of(save_checkpoint(tmp_path / "in", model), lr=1e-6, dtype=dtype)
     ours.update([group(1, 0)])
     ours.save(tmp_path / "out")
     moved = load_model(tmp_path / "out", "cpu").lm_head.weight != model.lm_head.weight
     assert moved.float().mean() > 0.99
 
 
-def test_a_gradient_that_is_not_finite_never_reaches_the_weights(checkpoint):
-    ours = learner(checkpoint)
-    ours._model.lm_head.weight.data[10, 0] = torch.nan
-    with pytest.raises(ValueError, match="gradient's norm is nan"):
-        ours.update([group(1, 0)])
-    assert ours._model.model.norm.weight.isfinite().all()
+def test_bf16_computes_in_bf16_and_comes_near_the_fp32_gradient(checkpoint):
+    keys = {"name": "ppo", "kl_coef": 0.1}
+    exact = first_gradients(checkpoint, episodes(), **keys)
+    rounded = first_gradients(checkpoint, episodes(), dtype="bfloat16", **keys)
+    norm = torch.nn.utils.get_total_norm
+    assert (
+        1e-3 < norm([rounded[name] - exact[name] for name in exact]) / norm(exact.values()) < 0.05
+    )
+
+
+@pytest.mark.filterwarnings("error:prompts run unshared")
+@pytest.mark.parametrize("keys", [{}, {"lora_rank": 2}, {"attention": "eager"}], ids=str)
+def test_gradient_checkpointing_recomputes_with_prompts_shared_and_dropout_off(tmp_path, keys):
+    path = save_checkpoint(tmp_path, tiny_model(attention_dropout=0.5))
+    ours = learner_of(path, gradient_checkpointing=True, **keys)
+    steps, calls = watch_steps(ours._policy), []
+    ours._policy.model.model.layers[0].input_layernorm.register_forward_hook(
+        lambda *args: calls.append(args[-1].shape[:2])
+    )
+    ours.update([group(1, 0)])
+    assert calls == [(1, len(PROMPT) + 1 + 2)] * 2
+    assert ours._policy.model.config._attn_implementation == keys.get("attention", "sdpa")
+    assert_same_gradients(steps[0].gradients, first_gradients(path, [group(1, 0)], **keys))
+
+
+def test_rows_past_a_sliding_window_run_unshared_and_say_so(tmp_path):
+    model, groups = tiny_model("mistral", sliding_window=3), [group(1, 0)]
+    with pytest.warns(UserWarning, match="sliding window"):
+        ours = first_gradients(save_checkpoint(tmp_path, model), groups, name="rloo")
+    right, wrong = plain_scores(model, groups).logprobs.sum(1)
+    assert_same_gradients(ours, gradients(model, (wrong - right) / 2))
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "layers"),
+    [
+        ("llama", ["all-linear"], 14),
+        ("gemma2", ["q_proj", "1.mlp.up_proj"], 3),
+        ("gpt2", ["c_attn"], 2),
+        ("qwen3_moe", ["all-linear"], 8),
+    ],
+)
+def test_lora_hands_out_and_saves_the_plain_model_it_amounts_to(tmp_path, family, targets, layers):
+    plain, groups = tiny_model(family), [group(1, 0)]
+    keys = {"lora_rank": 2, "lora_alpha": 3, "lora_targets": targets, "kl_coef": 0.1, "lr": 1e-2}
+    ours = learner_of(save_checkpoint(tmp_path / "in", plain), **keys)
+    first, second = (ours.update(groups).metrics["kl"] for _ in range(2))
+    assert first == 0 < second
+    assert len(ours.state_dict()["model"]) == 2 * layers == 2 * len(ours.weights())
+
+    expected, untrained = (plain_scores(m, groups).logprobs for m in (ours._policy.model, plain))
+    assert (expected - untrained).abs().max() > 0.05
+    assert not plain.load_state_dict(weights_of(ours), strict=False).unexpected_keys
+    ours.save(tmp_path / "out")
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert_identical(saved.state_dict(), plain.state_dict())
+    torch.testing.assert_close(plain_scores(saved, groups).logprobs, expected, rtol=0, atol=1e-4)
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
+
+
+@pytest.mark.parametrize("target", ["lm_head", "embed_tokens", "proj"])
+def test_an_adapter_that_cannot_be_trained_is_refused(checkpoint, target):
+    with pytest.raises(ValueError, match=f"'{target}' is no linear layer below the head.* q_proj"):
+        learner_of(checkpoint, lora_rank=2, lora_targets=[target])
 
 
 def test_a_checkpoint_with_inconsistent_sampling_settings_is_saved(tmp_path):
     path = save_checkpoint(tmp_path / "in")
     settings = {"temperature": 0.6, "top_k": 5, "eos_token_id": [2, 3]}
     (tmp_path / "in" / "generation_config.json").write_text(json.dumps(settings))
-    learner(path).save(tmp_path / "out")
+    learner_of(path).save(tmp_path / "out")
     assert load_model(tmp_path / "out", "cpu").generation_config.eos_token_id == [2, 3]

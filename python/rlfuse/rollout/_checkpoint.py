@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import is_flash_attn_2_available
+
+from rlfuse.rollout._model_config import FLASH, ModelConfig
 
 
 def locate_model(name: str) -> str:
@@ -19,15 +22,29 @@ def locate_model(name: str) -> str:
     return name
 
 
-def load_model(path: str, device: str) -> Any:
-    """Return the model in fp32 with dropout off.
-
-    A step at a small learning rate rounds away in bf16, and with dropout the learner would score
-    another policy than the one that sampled.
-    """
+def load_model(path: str, device: str, *, dtype: str = "float32") -> Any:
+    """Return the model with dropout off, or the learner would score another policy than sampled."""
     with _naming(path):
-        model: Any = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+        model: Any = AutoModelForCausalLM.from_pretrained(path, dtype=getattr(torch, dtype))
     return model.to(device).eval()
+
+
+def choose_attention(model: Any, config: ModelConfig, device: str) -> None:
+    """Apply `model.attention` to a model that will compute on `device`."""
+    name, on_gpu = config.attention, torch.device(device).type == "cuda"
+    if name == "auto":
+        suits = on_gpu and config.dtype != "float32" and model._supports_flash_attn
+        if not (suits and is_flash_attn_2_available()):
+            return
+        name = FLASH
+    if name == FLASH and not on_gpu:
+        raise ValueError(f"model.attention={FLASH} needs a GPU")
+    try:
+        model.set_attn_implementation(name)
+    except (ImportError, ValueError) as error:
+        raise ValueError(f"model.attention can't be {name}: {error}") from error
+    if model.config._attn_implementation != name:
+        raise ValueError(f"model.attention: {type(model).__name__} can't switch to {name}")
 
 
 def load_tokenizer(path: str) -> Any:

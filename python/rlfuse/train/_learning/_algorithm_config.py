@@ -1,23 +1,104 @@
 """The `algorithm` keys of a language model."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any
 
-from rlfuse._keys import Range, at_least, key, one_of
+from rlfuse._keys import FRACTION, GIVEN, POSITIVE, Range, at_least, key, one_of
+from rlfuse._user_code import absolute_spec, is_spec
+from rlfuse.data import Task
 from rlfuse.models._anchor import EMA_ALPHA, KL_THRESHOLD, check_anchor
-from rlfuse.ops import ADPO
+from rlfuse.ops import ADPO, KLPenalty
+from rlfuse.ops._custom_objective import CustomObjective
+from rlfuse.ops._objectives import _ESTIMATOR_NAMES, Objective
+from rlfuse.train._learning._presets import (
+    ALGORITHMS,
+    CLIPS,
+    GROUP_ADVANTAGES,
+    OBJECTIVES,
+    REDUCTIONS,
+    make_objective,
+    option_defaults,
+    user_function,
+)
+
+STALE_IMPORTANCE_CAP = 2.0
+
+_OWN = "the algorithm's"
+_BOUND = Range(lambda bound: bound >= 0, "at least 0 (inf is no bound)")
+_ADPO_KEYS = (
+    *(option.name for option in fields(ADPO)),
+    *("anchor_update_mode", "ema_alpha", "kl_threshold", "use_q_centering"),
+)
+
+
+def _named_or_own(*names: str) -> Range:
+    return Range(lambda name: name in names or is_spec(name), f"{', '.join(names)} or file.py:name")
 
 
 @dataclass
 class AlgorithmConfig:
-    name: str = key("grpo", "the algorithm", one_of("grpo", "adpo"))
-    num_generations: int = key(
-        8, "answers per prompt", Range(lambda n: n >= 2, "at least 2, as answers are compared")
-    )
+    name: str = key("grpo", "the algorithm, which sets other keys' defaults", one_of(*ALGORITHMS))
+    num_generations: int = key(8, "answers per prompt; only a critic can do with 1", at_least(1))
     dynamic_sampling: bool | None = key(
         None, "replace groups whose rewards are all equal with new prompts", shown="only for `dapo`"
     )
     max_sampling_rounds: int = key(8, "how often a step may sample for that", at_least(1))
-    tau: float = key(ADPO.tau, "the softmax's temperature")
+
+    objective: str | None = key(None, "the loss of a token", _named_or_own(*OBJECTIVES), shown=_OWN)
+    objective_kwargs: dict[str, Any] = key({}, "its options other than the clips")
+    advantage: str | None = key(
+        None,
+        "how rewards become advantages; `gae` trains a critic",
+        _named_or_own(*GROUP_ADVANTAGES, "gae"),
+        shown=_OWN,
+    )
+    reduction: str | None = key(None, "how token losses add up", one_of(*REDUCTIONS), shown=_OWN)
+    clip_low: float | None = key(
+        None, "how far the ratio may fall", _BOUND, shown="the objective's"
+    )
+    clip_high: float | None = key(
+        None, "how far it may rise", _BOUND, shown="the objective's; 0.28 for `dapo`"
+    )
+    dual_clip: float | None = key(None, "the largest ratio that counts where the advantage is < 0")
+    epochs: int | None = key(
+        None, "passes over a step's answers", at_least(1), shown="2 for `ppo`, else 1"
+    )
+    mini_batch_prompts: int | None = key(
+        None, "groups per optimizer step", at_least(1), shown="all of the step's"
+    )
+    target_kl: float | None = key(
+        None, "end a step's updates once `approx_kl` passes this", POSITIVE
+    )
+
+    kl_coef: float = key(0.0, "the weight of the KL to the first policy", at_least(0))
+    kl_estimator: str | None = key(
+        None, "its estimator", one_of(*_ESTIMATOR_NAMES), shown="`k3`, or `k1` in the reward"
+    )
+    kl_in_reward: bool = key(False, "take it from the reward instead of adding it to the loss")
+    entropy_coef: float = key(0.0, "the weight of the entropy bonus", at_least(0))
+    importance_cap: float | None = key(
+        None,
+        "weigh each token by its probability over the sampler's, up to this; 0 turns that off",
+        Range(lambda cap: cap == 0 or cap >= 1, "0 or at least 1"),
+        shown="2 if `train.max_staleness` is above 0, else 0",
+    )
+
+    gamma: float = key(1.0, "GAE's discount per sampled token", FRACTION)
+    lam: float = key(1.0, "GAE's lambda", FRACTION)
+    whiten_advantages: bool = key(True, "give GAE's advantages mean 0 and variance 1 in a step")
+    value_clip: float = key(0.2, "how far a value may move in a step", _BOUND)
+    critic_lr: float | None = key(None, "the critic's learning rate", POSITIVE, shown="`train.lr`")
+
+    group_key: str | None = key(
+        None,
+        "the task column whose worst value gets more weight",
+        GIVEN,
+        shown="`data_source` for `robust_grpo`",
+    )
+    robustness_coef: float = key(0.1, "how much more", at_least(0))
+
+    tau: float = key(ADPO.tau, "the temperature of ADPO's softmax")
     beta_reward: float = key(ADPO.beta_reward, "the target's temperature")
     use_adaptive_tau: bool = key(ADPO.use_adaptive_tau, "scale `tau` by the target's entropy")
     adaptive_tau_alpha: float = key(ADPO.adaptive_tau_alpha, "by how much")
@@ -29,20 +110,113 @@ class AlgorithmConfig:
         ADPO.drop_all_failed_prompts, "leave out groups with no reward above 0"
     )
     length_normalize: bool = key(
-        ADPO.length_normalize, "score a row by its mean log-ratio, not its sum"
+        ADPO.length_normalize, "score an answer by its mean log-ratio, not its sum"
     )
     anchor_update_mode: str = key("on_policy", "`on_policy`, `fixed`, `ema` or `kl_triggered`")
     ema_alpha: float = key(EMA_ALPHA, "for `ema`")
     kl_threshold: float = key(KL_THRESHOLD, "for `kl_triggered`")
+    use_q_centering: bool = key(True, "accepted with either value: the target is always centred")
+
+    def resolve(self) -> None:
+        defaults = self._defaults()
+        for name, value in defaults.items():
+            if getattr(self, name) is None:
+                setattr(self, name, value)
+        if self.kl_coef and self.kl_estimator is None:
+            self.kl_estimator = "k1" if self.kl_in_reward else "k3"
+        self._check_use()
+        if self.objective is None:
+            self._check_adpo()
+        else:
+            self._resolve_functions()
+
+    def make_objective(self) -> Objective | CustomObjective:
+        assert self.objective is not None
+        clips = {name: getattr(self, name) for name in CLIPS if getattr(self, name) is not None}
+        return make_objective(self.objective, {**clips, **self.objective_kwargs})
 
     def adpo(self) -> ADPO:
         return ADPO(**{key.name: getattr(self, key.name) for key in fields(ADPO)})
 
-    def resolve(self) -> None:
-        for one in fields(self)[4:]:
-            if self.name != "adpo" and getattr(self, one.name) != one.default:
-                raise ValueError(f"{one.name} needs algorithm.name=adpo, got {self.name!r}")
+    def kl(self) -> KLPenalty | None:
+        if not self.kl_coef:
+            return None
+        assert self.kl_estimator is not None
+        return KLPenalty(coef=self.kl_coef, estimator=self.kl_estimator)
+
+    def has_own_clips(self) -> bool:
+        defaults = self._defaults()
+        return any(getattr(self, name) != defaults[name] for name in CLIPS)
+
+    def domain(self, task: Task) -> str:
+        """Return the task's value in the column `group_key`, where `a.b` looks inside `a`."""
+        assert self.group_key is not None
+        columns = {"data_source": task.source, **task.extra}
+        value: Any = columns
+        for part in [self.group_key] if self.group_key in columns else self.group_key.split("."):
+            value = value.get(part) if isinstance(value, Mapping) else None
+        if value is None:
+            raise ValueError(
+                f"algorithm.group_key: {task.origin} has no {self.group_key!r}; "
+                f"its other columns are {', '.join(columns)}"
+            )
+        return str(value)
+
+    def _defaults(self) -> dict[str, Any]:
+        preset = ALGORITHMS[self.name]
+        objective = self.objective or preset.objective
+        options = option_defaults(objective)
+        clips = {name: options.get(name) for name in CLIPS}
+        if objective == preset.objective and preset.clip_high is not None:
+            clips["clip_high"] = preset.clip_high
+        return asdict(preset) | clips
+
+    def _check_use(self) -> None:
+        """A key that would do nothing must be at its default."""
+        if self.name == "adpo":
+            others = ("objective", "objective_kwargs", "advantage", "reduction", *CLIPS)
+            self._refuse(others, "doesn't apply to adpo, which has a loss of its own")
+        else:
+            self._refuse(_ADPO_KEYS, f"needs algorithm.name=adpo, got {self.name!r}")
+        unused = (name for name in CLIPS if name not in option_defaults(self.objective))
+        self._refuse(unused, f"isn't an option of the objective {self.objective}")
+        if self.advantage != "gae":
+            critics = ("gamma", "lam", "whiten_advantages", "value_clip", "critic_lr")
+            self._refuse(critics, "needs a critic: algorithm.name=ppo or algorithm.advantage=gae")
+        if not self.kl_coef:
+            self._refuse(("kl_estimator", "kl_in_reward"), "needs algorithm.kl_coef above 0")
+        if self.group_key is None:
+            self._refuse(["robustness_coef"], "needs algorithm.name=robust_grpo or a group_key")
+        if not self.dynamic_sampling:
+            self._refuse(["max_sampling_rounds"], "needs algorithm.dynamic_sampling=true")
+        if self.epochs == 1 and self.mini_batch_prompts is None:
+            self._refuse(["target_kl"], "needs algorithm.epochs above 1 or mini_batch_prompts")
+        compares = self.dynamic_sampling or self.advantage in (None, *GROUP_ADVANTAGES)
+        if compares and self.num_generations < 2:
+            raise ValueError("num_generations must be at least 2, as answers are compared, got 1")
+
+    def _refuse(self, names: Iterable[str], reason: str) -> None:
+        unset = AlgorithmConfig()
+        for name in names:
+            if getattr(self, name) != getattr(unset, name):
+                raise ValueError(f"{name} {reason}")
+
+    def _check_adpo(self) -> None:
         self.adpo()
         check_anchor(self.anchor_update_mode, self.ema_alpha, self.kl_threshold)
         if self.beta_anchor_kl and self.anchor_update_mode == "on_policy":
             raise ValueError("beta_anchor_kl needs an anchor_update_mode other than 'on_policy'")
+        if self.drop_all_failed_prompts:
+            self._refuse(["kl_in_reward"], "would change what drop_all_failed_prompts calls failed")
+
+    def _resolve_functions(self) -> None:
+        assert self.objective is not None
+        assert self.advantage is not None
+        if is_spec(self.objective):
+            self.objective = absolute_spec(self.objective)
+        elif twice := [name for name in CLIPS if name in self.objective_kwargs]:
+            raise ValueError(f"objective_kwargs.{twice[0]} must be given as algorithm.{twice[0]}")
+        self.make_objective()
+        if is_spec(self.advantage):
+            self.advantage = absolute_spec(self.advantage)
+            user_function("advantage", self.advantage, "rewards", "groups")

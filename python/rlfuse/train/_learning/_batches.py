@@ -1,57 +1,179 @@
-"""Trajectories as padded micro-batches."""
+"""A step's trajectories as flat tensors, and their parts as mini-batches and micro-batches."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from rlfuse.rollout._records import Segment
+from rlfuse.rollout._records import Group, Trajectory
 
 
 @dataclass(frozen=True)
 class Row:
-    segment: Segment
-    reward: float
+    """A segment, as a range of the batch's tokens."""
+
+    start: int
+    length: int
+    trajectory: int
     group: int
-    advantages: Sequence[float] = ()  # one per token, once they are known
 
 
 @dataclass(frozen=True, kw_only=True)
+class Batch:
+    """N tokens of B trajectories, end to end, on the CPU and alike on every rank.
+
+    A part of a batch has the same tensors, with fewer `rows` and narrower masks.
+    """
+
+    tokens: Tensor  # [N]
+    sampled: Tensor  # [N], the tokens that count in denominators
+    live: Tensor  # [N], those of them whose trajectory has a reward
+    sampler_logprobs: Tensor  # [N]
+    token_rewards: Tensor  # [N]
+    owner: Tensor  # [N], each token's trajectory
+    cu_seqlens: Tensor  # [B + 1]
+    rewards: Tensor  # [B], NaN for a trajectory that teaches nothing
+    groups: Tensor  # [B]
+    rows: tuple[Row, ...]  # the segments that have a live token
+
+    def only(self, trajectories: Tensor) -> "Batch":
+        """Return the part that `trajectories`, a `[B]` mask, picks."""
+        kept, tokens = trajectories.tolist(), trajectories[self.owner]
+        rows = tuple(row for row in self.rows if kept[row.trajectory])
+        return replace(self, sampled=self.sampled & tokens, live=self.live & tokens, rows=rows)
+
+    def having(self, tokens: Tensor) -> "Batch":
+        """Return the trajectories with a live token in the `[N]` mask `tokens`."""
+        return self.only(self.totals(tokens & self.live) > 0)
+
+    def totals(self, values: Tensor) -> Tensor:
+        """Sum `[N]` values by trajectory."""
+        return torch.zeros_like(self.rewards).index_add_(0, self.owner, values.double())
+
+    def mean(self, values: Tensor) -> float:
+        """Over live tokens; 0 without any."""
+        return float(values[self.live].double().sum() / self.live.sum().clamp(min=1))
+
+    def has_split_trajectory(self) -> bool:
+        return len({row.trajectory for row in self.rows}) < len(self.rows)
+
+
+def make_batch(groups: Sequence[Group]) -> Batch:
+    trajectories = [one for group in groups for one in group.trajectories]
+    numbers = [number for number, group in enumerate(groups) for _ in group.trajectories]
+    segments = [segment for one in trajectories for segment in one.segments]
+    lengths = [sum(len(segment.tokens) for segment in one.segments) for one in trajectories]
+    rewards = torch.tensor([_reward(one) for one in trajectories], dtype=torch.float64)
+    owner = torch.repeat_interleave(torch.tensor(lengths, dtype=torch.int64))
+    sampled = _flat((segment.sampled for segment in segments), torch.bool)
+    rows, start = [], 0
+    for index, one in enumerate(trajectories):
+        for segment in one.segments:
+            if any(segment.sampled) and math.isfinite(one.reward):
+                rows.append(Row(start, len(segment.tokens), index, numbers[index]))
+            start += len(segment.tokens)
+    return Batch(
+        tokens=_flat((segment.tokens for segment in segments), torch.int64),
+        sampled=sampled,
+        live=sampled & rewards.isfinite()[owner],
+        sampler_logprobs=_flat((segment.logprobs for segment in segments), torch.float32),
+        token_rewards=_flat(map(_token_rewards, trajectories), torch.float32),
+        owner=owner,
+        cu_seqlens=torch.tensor(list(accumulate(lengths, initial=0))),
+        rewards=rewards,
+        groups=torch.tensor(numbers, dtype=torch.int64),
+        rows=tuple(rows),
+    )
+
+
+def _flat(parts: Iterable[Sequence[float]], dtype: torch.dtype) -> Tensor:
+    return torch.tensor(list(chain.from_iterable(parts)), dtype=dtype)
+
+
+def _reward(one: Trajectory) -> float:
+    for segment in one.segments:
+        # One short tuple would shift every later token of the batch.
+        sizes = len(segment.sampled), len(segment.logprobs), len(segment.rewards or segment.tokens)
+        if set(sizes) != {len(segment.tokens)}:
+            raise ValueError(
+                f"a segment of {len(segment.tokens)} tokens needs as many flags, log-probs and "
+                f"rewards, got {sizes}"
+            )
+        if any(segment.sampled[:1]):
+            raise ValueError("a segment's first token can't be sampled: no prompt comes before it")
+    acted = any(any(segment.sampled) for segment in one.segments)
+    return one.reward if acted and math.isfinite(one.reward) else math.nan
+
+
+def _token_rewards(one: Trajectory) -> list[float]:
+    rewards = [x for s in one.segments for x in s.rewards or [0.0] * len(s.tokens)]
+    flags = [flag for segment in one.segments for flag in segment.sampled]
+    if any(flags) and not any(segment.rewards for segment in one.segments):
+        rewards[-1 - flags[::-1].index(True)] = one.reward
+    return rewards
+
+
+def mini_batches(batch: Batch, groups: int, size: int | None, epochs: int) -> list[Batch]:
+    """Return a part for each optimizer step: `size` whole groups, in a new order each epoch."""
+    if size is None or size >= groups:
+        return [batch] * epochs
+    orders = (torch.randperm(groups).split(size) for _ in range(epochs))
+    return [batch.only(torch.isin(batch.groups, part)) for order in orders for part in order]
+
+
 class MicroBatch:
-    input_ids: Tensor  # [B, T], padded on the right
-    loss_mask: Tensor  # [B, T]
-    sampler_logprobs: Tensor  # [B, T]
-    advantages: Tensor  # [B, T]
-    lengths: list[int]
-    groups: list[int]
+    """Rows padded on the right. Without rows it is a blank that only keeps ranks in step."""
+
+    def __init__(self, batch: Batch, rows: Sequence[Row], device: torch.device) -> None:
+        starts, lengths = torch.tensor([(row.start, row.length) for row in rows] or [(0, 0)]).T
+        columns = torch.arange(max(int(lengths.max()), 2))
+        self._real = columns < lengths[:, None]
+        self._places = (starts[:, None] + columns)[self._real]
+        self._device = device
+        self.groups = [row.group for row in rows] or [0]
+        self.input_ids = self.take(batch.tokens)
+        self.loss_mask = self.take(batch.live)
+
+    def take(self, flat: Tensor) -> Tensor:
+        """`[N]` to `[rows, T]`."""
+        padded = flat.new_zeros(self._real.shape)
+        padded[self._real] = flat[self._places]
+        return padded.to(self._device)
+
+    def put(self, flat: Tensor, padded: Tensor) -> None:
+        flat[self._places] = padded.detach().cpu()[self._real]
 
 
-def micro_batches(rows: Sequence[Row], max_tokens: int, device: str) -> Iterator[MicroBatch]:
-    """Yield runs of rows that fit `max_tokens`, padding included. A longer row goes alone."""
-    batch: list[Row] = []
+def micro_batch_rows(
+    rows: Sequence[Row], rank: int, ranks: int, max_tokens: int, max_rows: int | None
+) -> list[Sequence[Row]]:
+    """Return this rank's runs of rows. Every rank gets as many, as FSDP2 would hang otherwise."""
+    runs = [list(_runs(share, max_tokens, max_rows)) for share in _shares(rows, ranks)]
+    return [*runs[rank], *[()] * (max(map(len, runs)) - len(runs[rank]))]
+
+
+def _shares(rows: Sequence[Row], ranks: int) -> list[list[Row]]:
+    """About as many tokens for each rank. Neighbours stay together, as they share a prompt."""
+    shares: list[list[Row]] = [[] for _ in range(ranks)]
+    total, before = sum(row.length for row in rows), 0
+    for row in rows:
+        shares[(before + row.length // 2) * ranks // total].append(row)
+        before += row.length
+    return shares
+
+
+def _runs(rows: Sequence[Row], max_tokens: int, max_rows: int | None) -> Iterator[Sequence[Row]]:
+    """Yield runs that fit `max_tokens`, padding included. A longer row goes alone."""
+    run: list[Row] = []
     width = 0
     for row in rows:
-        length = len(row.segment.tokens)
-        if batch and (len(batch) + 1) * max(width, length) > max_tokens:
-            yield _collate(batch, device)
-            batch, width = [], 0
-        batch.append(row)
-        width = max(width, length)
-    if batch:
-        yield _collate(batch, device)
-
-
-def _collate(rows: Sequence[Row], device: str) -> MicroBatch:
-    def padded(values: Sequence[Sequence[float]]) -> Tensor:
-        return pad_sequence([torch.tensor(row) for row in values], batch_first=True).to(device)
-
-    return MicroBatch(
-        input_ids=padded([row.segment.tokens for row in rows]),
-        loss_mask=padded([row.segment.sampled for row in rows]),
-        sampler_logprobs=padded([row.segment.logprobs for row in rows]),
-        advantages=padded([row.advantages for row in rows]),
-        lengths=[len(row.segment.tokens) for row in rows],
-        groups=[row.group for row in rows],
-    )
+        if run and (len(run) == max_rows or (len(run) + 1) * max(width, row.length) > max_tokens):
+            yield run
+            run, width = [], 0
+        run.append(row)
+        width = max(width, row.length)
+    if run:
+        yield run

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rlfuse._keys import POSITIVE, Range, at_least, key
+from rlfuse._keys import POSITIVE, Range, at_least, key, one_of
 from rlfuse.train._loop_config import LoopConfig
 
 
@@ -16,6 +16,13 @@ class TrainConfig(LoopConfig):
         at_least(0),
     )
     lr: float = key(1e-5, "AdamW's learning rate", POSITIVE)
+    weight_decay: float = key(0.0, "AdamW's, on every trained parameter", at_least(0))
+    warmup_steps: int = key(0, "steps over which the learning rate rises to `lr`", at_least(0))
+    schedule: str = key(
+        "constant",
+        "after warm-up, `linear` and `cosine` take the learning rate towards 0 at `steps`",
+        one_of("constant", "linear", "cosine"),
+    )
     max_grad_norm: float = key(
         1.0,
         "`inf` turns clipping off",
@@ -23,4 +30,7 @@ class TrainConfig(LoopConfig):
     )
     micro_batch_tokens: int = key(
         2048, "padded tokens per backward pass; changes memory, not the update", at_least(1)
+    )
+    micro_batch_rows: int | None = key(
+        None, "also limits the sequences per backward pass", at_least(1), shown="no limit"
     )

@@ -1,114 +1,195 @@
-"""The learner: one on-policy AdamW step per batch of groups."""
+"""The learner of a language model. All ranks get the whole batch, and take the same decisions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import reduce
+from itertools import chain
 from pathlib import Path
+from statistics import fmean
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from rlfuse import active_backend, models
-from rlfuse.rollout._checkpoint import load_model, load_tokenizer
+from rlfuse import active_backend, ops
+from rlfuse.models._anchor import Snapshot
 from rlfuse.rollout._records import Group, Weights
 from rlfuse.train._language._config import Config
+from rlfuse.train._learning import _shaping
+from rlfuse.train._learning._algorithm_config import STALE_IMPORTANCE_CAP
 from rlfuse.train._learning._algorithms import make_algorithm
-from rlfuse.train._learning._batches import Row, micro_batches
+from rlfuse.train._learning._batches import Batch, make_batch, mini_batches
+from rlfuse.train._learning._lesson import Lesson, StartScores
+from rlfuse.train._learning._parking import Parking
+from rlfuse.train._learning._policy import Policy
+from rlfuse.train._learning._ranks import Ranks, local
+from rlfuse.train._learning._terms import Terms
 from rlfuse.train._records import State, Update
+
+STATE_VERSION = 1
 
 
 class PolicyLearner:
     def __init__(self, config: Config, *, device: str) -> None:
-        self._config = config.train
-        self._temperature = config.rollout.temperature
-        self._device = device
-        self._tokenizer = load_tokenizer(config.model.path)
-        self._model = load_model(config.model.path, device)
-        self._algorithm = make_algorithm(config.algorithm, self._model)
-        self._parameters = [p for p in self._model.parameters() if p.requires_grad]
-        for parameter in self._parameters:
-            # AdamW passes over a missing gradient, but a zero one still applies its momentum.
-            parameter.grad = torch.zeros_like(parameter)
-        self._optimizer = torch.optim.AdamW(
-            self._parameters, lr=config.train.lr, weight_decay=0.0, fused=True
-        )
+        self._keys = replace(config.algorithm)
+        self._keys.resolve()
+        config = replace(config, algorithm=self._keys)
+        self._ranks, self._parking = Ranks(device), Parking()
+        self._seed, self._steps = config.run.seed, 0
+        with self._seeded():
+            self._policy = Policy(config, self._ranks)
+            self._algorithm = make_algorithm(config, self._policy, self._ranks)
+        self._kl = self._keys.kl()
+        self._reference = Snapshot(self._policy.model) if self._kl else None
+        self._cap = self._keys.importance_cap
+        if self._cap is None and config.train.max_staleness:
+            self._cap = STALE_IMPORTANCE_CAP
+        self._notes = list(_idle_keys(config, self._ranks))
 
     def update(self, groups: Sequence[Group]) -> Update:
-        rows = [
-            Row(segment, one.reward, number)
-            for number, group in enumerate(groups)
-            for one in group.trajectories
-            for segment in one.segments
-        ]
-        credit = self._algorithm.credit(rows, self._score)
-        # With no advantage a row has no gradient. It only counts in the denominator.
-        pairs = zip(rows, credit.advantages, strict=True)
-        useful = [
-            replace(row, advantages=advantages) for row, advantages in pairs if any(advantages)
-        ]
-
-        self._optimizer.zero_grad(set_to_none=False)
-        loss, gap = torch.zeros(2, device=self._device)
-        for batch in micro_batches(useful, self._config.micro_batch_tokens, self._device):
-            result = models.policy_loss(
-                self._model,
-                batch.input_ids,
-                None,
-                batch.advantages,
-                loss_mask=batch.loss_mask,
-                groups=batch.groups,
-                temperature=self._temperature,
-                denominator=credit.denominator,
-            )
-            torch.autograd.backward(result.loss)
-            assert result.logprobs is not None
-            loss = loss + result.loss.detach()
-            gap = gap.maximum((result.logprobs - batch.sampler_logprobs).abs().max())
-
-        norm = float(torch.nn.utils.clip_grad_norm_(self._parameters, self._config.max_grad_norm))
-        if not math.isfinite(norm):
-            raise ValueError(f"the gradient's norm is {norm}; try a lower train.lr")
-        self._optimizer.step()
-        metrics = {**credit.metrics, **self._algorithm.after_step(credit)}
+        self._parking.restore()
+        self._steps += 1
+        with self._seeded():
+            lesson, useful, shared = self._prepare(groups)
+            loss, norm = self._optimize(lesson, useful, shared)
+        lesson.metrics.update(_shaping.start_metrics(lesson))
+        if self._kl and shared.ref_logprobs is not None:
+            logprobs, live = (lesson.start.logprobs, shared.ref_logprobs), lesson.batch.live
+            kl = ops.token_kl(*logprobs, live, estimator=self._kl.estimator)
+            lesson.metrics["kl"] = lesson.batch.mean(kl)
         return Update(
-            loss=float(loss) if credit.loss is None else credit.loss,
+            loss=loss,
             grad_norm=norm,
-            backend=active_backend(torch.device(self._device)),
-            metrics=metrics | ({"logprob_gap": float(gap)} if useful else {}),
+            backend=active_backend(self._ranks.device),
+            metrics=lesson.metrics,
+            notes=(*(self._notes if self._steps == 1 else ()), *lesson.notes),
         )
 
-    @torch.no_grad()
-    def _score(self, rows: Sequence[Row]) -> torch.Tensor:
-        parts = []
-        for batch in micro_batches(rows, self._config.micro_batch_tokens, self._device):
-            scores = models.score(
-                self._model,
-                batch.input_ids,
-                loss_mask=batch.loss_mask,
-                groups=batch.groups,
-                temperature=self._temperature,
-            )
-            parts += [row[:n] for row, n in zip(scores.logprobs.cpu(), batch.lengths, strict=True)]
-        return torch.cat(parts)
+    def _prepare(self, groups: Sequence[Group]) -> tuple[Lesson, Batch, Terms]:
+        """Return the lesson, the part of it that may have a gradient, and what all steps share."""
+        keys, batch = self._keys, make_batch(groups)
+        start, task_rewards = StartScores(self._policy, batch), batch.rewards
+        reference = self._score_reference(batch)
+        if self._kl and reference is not None and keys.kl_in_reward:
+            batch = _shaping.with_kl_in_rewards(batch, start.of(batch), reference, self._kl)
+        parts = mini_batches(batch, len(groups), keys.mini_batch_prompts, keys.epochs or 1)
+        lesson = Lesson(number=self._steps, batch=batch, parts=parts, start=start)
+        advantages = self._algorithm.advantages(lesson)
+
+        kl = None if keys.kl_in_reward else self._kl
+        useful = batch
+        if not kl and not keys.entropy_coef and self._algorithm.needs_advantage(lesson):
+            # The others cost nothing. They only count in the denominator.
+            useful = batch.having(advantages != 0)
+        weights = []
+        if self._cap:
+            weights.append(_shaping.importance_weights(lesson, useful, self._cap))
+        if keys.group_key:
+            weights.append(_shaping.robust_weights(lesson, task_rewards, groups, keys))
+        # The first optimizer step scores its own part as it goes. Later ones need old log-probs,
+        # and the entropy needs a pass wherever the sampler gave no log-prob.
+        later = useful.live & ~parts[0].live
+        start.of(batch.having(later | (batch.sampler_logprobs.isnan() & ~useful.live)))
+        shared = Terms(
+            advantages=advantages,
+            token_weights=reduce(torch.mul, weights) if weights else None,
+            ref_logprobs=reference,
+            kl=kl,
+            entropy_coef=keys.entropy_coef,
+        )
+        return lesson, useful, shared
+
+    def _score_reference(self, batch: Batch) -> Tensor | None:
+        if self._reference is None:
+            return None
+        with self._reference.in_place_of_policy():
+            return self._policy.score(batch).logprobs
+
+    def _optimize(self, lesson: Lesson, useful: Batch, shared: Terms) -> tuple[float, float]:
+        """Take the optimizer steps, and return the mean loss and norm."""
+        optimizer = self._policy.optimizer
+        lesson.metrics["lr"] = optimizer.schedule(lesson.number)
+        results, norms, drifts = [], [], []
+        for index, whole_part in enumerate(lesson.parts):
+            part = whole_part.having(useful.live)
+            terms = self._algorithm.terms(lesson, index, shared)
+            optimizer.zero_grad()
+            scores = self._policy.backward(part, terms)
+            if index == 0:
+                lesson.start.record(part, scores)
+            else:
+                drift = part.mean(ops.token_kl(lesson.start.logprobs, scores.logprobs, part.live))
+                drifts.append(float(self._ranks.first(torch.tensor(drift))))
+                if drifts[-1] > (self._keys.target_kl or math.inf):
+                    break
+            results.append(terms.evaluate(part, scores))
+            norms.append(optimizer.step())
+            if math.isfinite(norms[-1]):
+                self._algorithm.after_step(lesson)
+        lesson.count_skips("policy", norms)
+        if drifts:
+            clipped = fmean(float(one.metrics["clip_fraction"]) for one in results)
+            lesson.metrics.update(approx_kl=max(drifts), clip_fraction=clipped, updates=len(norms))
+        return sum(float(one.loss) for one in results) / len(results), fmean(norms)
+
+    @contextmanager
+    def _seeded(self) -> Iterator[None]:
+        """The seed and the step are all the random state there is, on any number of ranks."""
+        device = self._ranks.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.manual_seed(np.random.default_rng([self._seed, self._steps, 2]).integers(2**63))
+            yield
 
     def weights(self) -> Weights:
-        return {name: p.detach().cpu().numpy() for name, p in self._model.named_parameters()}
+        self._parking.restore()
+        return {name: weight.numpy() for name, weight in self._policy.changed_weights().items()}
 
     def sleep(self) -> None:
-        torch.cuda.empty_cache()
+        if self._ranks.device.type == "cuda":
+            self._parking.park(part for part in self._release() if part.is_cuda)
+            torch.cuda.empty_cache()
+
+    def _release(self) -> Iterator[Tensor]:
+        reference = self._reference.weights.values() if self._reference else ()
+        return map(local, chain(self._policy.release(), self._algorithm.release(), reference))
 
     def state_dict(self) -> State:
-        return {"model": self._model.state_dict(), "optimizer": self._optimizer.state_dict()}
+        """The reference isn't in it: that is the policy at `model.path`."""
+        self._parking.restore()
+        return {
+            "version": STATE_VERSION,
+            "seed": self._seed,
+            "steps": self._steps,
+            **self._policy.state_dict(),
+            "algorithm": self._algorithm.state_dict(),
+        }
 
     def load_state_dict(self, state: State) -> None:
-        self._model.load_state_dict(state["model"])
-        self._optimizer.load_state_dict(state["optimizer"])
+        if state.get("version") != STATE_VERSION:
+            raise ValueError(
+                f"the learner's state has version {state.get('version')}, and this rlfuse reads "
+                f"version {STATE_VERSION}"
+            )
+        self._parking.restore()
+        self._algorithm.load_state_dict(state["algorithm"])
+        self._policy.load_state_dict(state)
+        self._seed, self._steps = state["seed"], state["steps"]
 
     def save(self, folder: Path) -> None:
-        generation = self._model.generation_config
-        try:
-            generation.validate(strict=True)
-        except ValueError:
-            # transformers loads sampling settings without do_sample, but refuses to save them.
-            generation.do_sample = True
-        self._model.save_pretrained(folder)
-        self._tokenizer.save_pretrained(folder)
+        self._parking.restore()
+        self._policy.save(folder)
+
+
+def _idle_keys(config: Config, ranks: Ranks) -> Iterator[str]:
+    """Yield a note for each valid key that changes nothing in this run."""
+    keys = config.algorithm
+    one_part = (keys.mini_batch_prompts or math.inf) >= config.train.prompts_per_step
+    if one_part and keys.epochs == 1 and (keys.has_own_clips() or keys.target_kl):
+        yield (
+            "with one update a step the ratio is always 1, so clips and target_kl never act; "
+            "algorithm.epochs or a smaller algorithm.mini_batch_prompts gives more updates"
+        )
+    if config.model.offload and ranks.device.type == "cpu":
+        yield "model.offload saves nothing here, as the learner computes on the CPU"
