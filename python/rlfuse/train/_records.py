@@ -132,5 +132,7 @@ class Job(Generic[_Request, _Result]):
     make_worker: Callable[..., RolloutWorker[_Request, _Result]]
     make_learner: Callable[..., Learner[_Result]]
     layout: Layout
+    # Raises if this machine lacks what the job needs. A dry run doesn't ask.
+    check: Callable[[], None] = lambda: None
     # Open in the driver for as long as there are workers. It gets a folder for its logs.
     services: Callable[[Path], AbstractContextManager[Any]] = nullcontext

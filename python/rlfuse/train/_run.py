@@ -29,6 +29,7 @@ class Result:
 
 
 def run_job(job: Job[Any, Any]) -> Result:
+    job.check()
     with (
         closing(Display(job.config.train.steps)) as display,
         closing(RunFolder(job.config)) as folder,

@@ -25,9 +25,10 @@ _LOCK = ".lock"
 _MAY_CHANGE = (
     "log.",
     "run.dir",
+    *(f"reward.{name}" for name in ("cache", "timeout", "workers")),
     *(f"model.{name}" for name in ("attention", "gradient_checkpointing", "offload")),
     *(f"rollout.{name}" for name in ("batch_size", "engine", "gpu_memory_utilization")),
-    *(f"rollout.{name}" for name in ("tensor_parallel_size", "workers")),
+    *(f"rollout.{name}" for name in ("placement", "tensor_parallel_size", "workers")),
     *(f"train.{name}" for name in ("checkpoint_every", "learners", "max_restarts", "micro_batch_")),
     *(f"train.{name}" for name in ("steps", "timeout", "val_every")),
 )
