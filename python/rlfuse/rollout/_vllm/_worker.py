@@ -1,5 +1,6 @@
 """What runs in each of vLLM's workers, one to a GPU."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ class Extension:
         """Return the names of the checkpoint's tensors."""
         from vllm.model_executor.model_loader import get_model_loader
 
+        # At each update it would warn of tied heads and rotary tables, which no checkpoint holds.
+        logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").setLevel("ERROR")
         model = self.get_model()
         self._rlfuse_logits = model.compute_logits = _TemperedLogits(model.compute_logits)
         # These are views of mapped files, so only what an update leaves out is ever read again.
@@ -33,6 +36,8 @@ class Extension:
             tensors = torch.load(tensors, mmap=True, weights_only=True)
         with set_current_vllm_config(self.vllm_config):
             self.reload_weights(weights_iterator=iter((self._rlfuse_checkpoint | tensors).items()))
+            if self.device.type == "cpu":
+                _repack_heads(self.get_model())
 
     def rlfuse_set_temperature(self: Any, temperature: float) -> None:
         self._rlfuse_logits.temperature = temperature
@@ -40,6 +45,15 @@ class Extension:
 
     def rlfuse_used_temperature(self: Any) -> bool:
         return bool(self._rlfuse_logits.used)
+
+
+def _repack_heads(model: Any) -> None:
+    """On a CPU a head computes with a packed copy, which a tied embedding's update leaves stale."""
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+    for module in model.modules():
+        if isinstance(module, ParallelLMHead):
+            module.quant_method.process_weights_after_loading(module)
 
 
 class _TemperedLogits:
