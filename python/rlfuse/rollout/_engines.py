@@ -2,9 +2,7 @@
 
 from importlib.util import find_spec
 
-import torch
-
-from rlfuse.rollout._checkpoint import load_model, load_tokenizer
+from rlfuse.rollout._checkpoint import choose_attention, load_model, load_tokenizer
 from rlfuse.rollout._config import RolloutConfig
 from rlfuse.rollout._model_config import ModelConfig
 from rlfuse.rollout._records import Sampler, Weights
@@ -21,10 +19,10 @@ def make_sampler(model: ModelConfig, rollout: RolloutConfig, *, device: str) -> 
     if rollout.engine == "vllm":
         from rlfuse.rollout._vllm._sampler import VllmSampler
 
-        return VllmSampler(model.path, rollout, torch.float32, device)
-    return TransformersSampler(
-        load_model(model.path, device), load_tokenizer(model.path), rollout.batch_size
-    )
+        return VllmSampler(model, rollout, device)
+    lm = load_model(model.path, device, dtype=model.dtype)
+    choose_attention(lm, model, device)
+    return TransformersSampler(lm, load_tokenizer(model.path), rollout.batch_size)
 
 
 class SamplingWorker:

@@ -175,6 +175,7 @@ def _attends_to_all(model: Any) -> bool:
     config = model.config.get_text_config()
     return (
         model.is_backend_compatible()
+        and config._attn_implementation in ("sdpa", "eager")
         and not getattr(model, "_is_stateful", False)
         and not getattr(config, "sliding_window", None)
         and not getattr(config, "attention_chunk_size", None)

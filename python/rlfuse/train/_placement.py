@@ -123,7 +123,3 @@ def _seat(node_id: str, gpu_ids: Sequence[str]) -> Seat:
         return Seat(options=options)
     environment = {"CUDA_VISIBLE_DEVICES": ",".join(gpu_ids)}
     return Seat(options=options, environment=environment, device="cuda")
-
-
-def gpu_share(gpus: int, actors: int) -> float:
-    return 10_000 // -(-actors // gpus) / 10_000 if gpus else 0

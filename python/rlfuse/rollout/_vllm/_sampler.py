@@ -6,27 +6,27 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
 from rlfuse.rollout._checkpoint import context_length, end_token_ids, load_tokenizer
 from rlfuse.rollout._config import RolloutConfig
+from rlfuse.rollout._model_config import ModelConfig
 from rlfuse.rollout._records import Completion, Prompt, Sampling
 from rlfuse.rollout._sampler import answer_text, as_tensors
 from rlfuse.rollout._vllm._isolation import isolated
-from rlfuse.rollout._vllm._weights import CheckpointFormat, in_shared_memory
+from rlfuse.rollout._vllm._weights import CheckpointFormat, in_shared_memory, load_skeleton
 from rlfuse.rollout._vllm._worker import Extension
 
 
 class VllmSampler:
-    def __init__(self, path: str, config: RolloutConfig, dtype: torch.dtype, device: str) -> None:
-        self.tokenizer = load_tokenizer(path)
-        skeleton = AutoModelForCausalLM.from_pretrained(path, device_map="meta")
+    def __init__(self, model: ModelConfig, config: RolloutConfig, device: str) -> None:
+        self.tokenizer = load_tokenizer(model.path)
+        skeleton = load_skeleton(model.path)
         self.end_ids = end_token_ids(skeleton, self.tokenizer)
-        self._context_length = context_length(path) or math.inf
+        self._context_length = context_length(model.path) or math.inf
         self._has_children = config.tensor_parallel_size > 1
         self._asleep: set[str] = set()  # vLLM's tags for its memory
         with isolated():
-            self._llm = _start(path, config, dtype, device)
+            self._llm = _start(model, config, device)
         try:
             self._format = CheckpointFormat(skeleton, self._llm.collective_rpc("rlfuse_prepare")[0])
         except BaseException:
@@ -115,7 +115,7 @@ def completion(output: Any) -> Completion:
     return Completion(tokens, logprobs, truncated=output.finish_reason != "stop")
 
 
-def _start(path: str, config: RolloutConfig, dtype: torch.dtype, device: str) -> Any:
+def _start(model: ModelConfig, config: RolloutConfig, device: str) -> Any:
     from vllm import LLM
     from vllm.platforms import current_platform
 
@@ -124,8 +124,8 @@ def _start(path: str, config: RolloutConfig, dtype: torch.dtype, device: str) ->
         raise ValueError(f"rollout.engine: the worker is on {device}, but vLLM is for {built_for}")
     on_gpu = device != "cpu"
     return LLM(
-        path,
-        dtype=dtype,
+        model.path,
+        dtype=model.dtype,
         tensor_parallel_size=config.tensor_parallel_size,
         distributed_executor_backend="mp" if config.tensor_parallel_size > 1 else "uni",
         gpu_memory_utilization=config.gpu_memory_utilization,

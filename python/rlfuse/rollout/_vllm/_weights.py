@@ -7,14 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
+
+
+def load_skeleton(path: str) -> Any:
+    """Return the model without its values. Unlike one made from a config, it knows its renaming."""
+    return AutoModelForCausalLM.from_pretrained(path, device_map="meta", use_kernels=False)
 
 
 class CheckpointFormat:
     """transformers renames parameters and fuses experts as it loads. This undoes that."""
 
     def __init__(self, model: Any, stored: Collection[str]) -> None:
-        """`model` may be on the meta device. `stored` has the names in its checkpoint."""
+        """`stored` has the names in the model's checkpoint."""
         self._model = model
         self._stored = frozenset(stored)
         self._embedding, self._head = _tied_names(model)

@@ -30,7 +30,6 @@ def language_job(
     from rlfuse.rollout._engines import check_engine
 
     rollout = config.rollout
-    check_engine(rollout)
     rollout.max_new_tokens = rollout.max_new_tokens or ANSWER_TOKENS
     plan = TaskPlan(
         train=train,
@@ -67,6 +66,7 @@ def language_job(
             placement=rollout.placement,
             stack_workers=rollout.engine != "vllm",  # it sizes its cache by the GPU's free memory
         ),
+        check=partial(check_engine, rollout),
     )
 
 
