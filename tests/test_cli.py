@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from rlfuse.cli import main
+from support.tiny_models import save_checkpoint
 
 
 def python(code):
@@ -22,11 +23,33 @@ def test_data_prints_messages_and_answers(tmp_path, capsys):
     }
 
 
+def test_data_takes_the_other_data_keys(tmp_path, capsys):
+    path = tmp_path / "tasks.csv"
+    path.write_text("Question;Answer\n1 + 1?;2\n")
+    words = ["data.system_prompt=Costs ${price}: ???", "data.prompt_template={prompt} Be brief."]
+    assert main(["data", str(path), *words]) == 0
+    assert json.loads(capsys.readouterr().out)["prompt"] == [
+        {"role": "system", "content": "Costs ${price}: ???"},
+        {"role": "user", "content": "1 + 1? Be brief."},
+    ]
+
+
+def test_a_dry_run_prints_the_layout_and_writes_nothing(tmp_path, monkeypatch, capsys):
+    model = save_checkpoint(tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    words = [f"model.path={model}", "--dry-run", "--gpus", "8", "train.learners=7"]
+    assert main(["train", *words]) == 0
+    assert "7 learners" in capsys.readouterr().out
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["data", "absent.jsonl"], "absent.jsonl doesn't exist"),
         (["data", "arithmetic", "train.lr=1"], "expected data.prompt_key=COLUMN"),
+        (["data", "arithmetic", "data.promt_key=a"], "did you mean data.prompt_key?"),
+        (["train", "--gpus", "8"], "need --dry-run"),
         (["train", "absent.yaml"], "the config file absent.yaml doesn't exist"),
         (["train", "train.lr=1", "fast"], "expected key=value, got 'fast'"),
     ],

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from rlfuse._doctor import doctor
-from rlfuse.data import read_tasks
 from rlfuse.data._config import DataConfig
+from rlfuse.data._preview import preview
 
 __all__ = ["main"]
 
@@ -173,10 +173,8 @@ def _eval(arguments: argparse.Namespace) -> None:
 
 def _data(arguments: argparse.Namespace) -> None:
     config = replace(_data_config(arguments.words), train=arguments.file)
-    for task in read_tasks(
-        config.train, prompt_key=config.prompt_key, answer_key=config.answer_key
-    ):
-        print(json.dumps({"prompt": task.prompt, "answer": task.answer}, default=str))
+    for task in preview(config):
+        print(json.dumps(task, default=str))
 
 
 def _data_config(words: Sequence[str]) -> DataConfig:

@@ -7,13 +7,14 @@ from rlfuse.train._records import Attempt, Step, Summary, Update
 
 
 def summary(*rewards, notes=(), metrics=None, prompt="[/q]", **fields):
-    """One attempt at each of some tasks."""
+    """One attempt at each of some tasks, or without a prompt, some episodes."""
     attempts = [
         Attempt(group=group, reward=reward, prompt=prompt, **fields)
         for group, reward in enumerate(rewards)
     ]
     finite = [reward for reward in rewards if math.isfinite(reward)] or [math.nan]
-    metrics = {"reward/mean": fmean(finite), **(metrics or {})}
+    language = {"answer/tokens": 1.0} if prompt else {}
+    metrics = {"reward/mean": fmean(finite), **language, **(metrics or {})}
     return Summary(metrics=metrics, attempts=attempts, notes=notes)
 
 

@@ -1,4 +1,5 @@
 import re
+import runpy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from hypothesis import strategies as st
 from rlfuse._keys import key
 from rlfuse.train import _schema, _settings
 from rlfuse.train._settings import build_config, config_yaml, read_settings
+
+ROOT = Path(__file__).parents[2]
 
 
 def config(*words, source=None):
@@ -188,3 +191,27 @@ def test_any_word_is_read_or_explained(name, text):
     else:
         message = name
     assert name in message
+
+
+@pytest.mark.parametrize(
+    "path", sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("examples/**/*.y*ml"))
+)
+def test_an_example_loads(path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert config(source=path) != config()
+
+
+@pytest.mark.parametrize("mode", ["on_policy", "fixed", "ema", "kl_triggered"])
+def test_each_anchor_mode_has_a_recipe(mode):
+    path = ROOT / "examples" / "gsm8k" / f"adpo_{mode}.yaml"
+    recipe = config(source=path)
+    assert (recipe.algorithm.name, recipe.algorithm.anchor_update_mode) == ("adpo", mode)
+    assert recipe.model.path == "Qwen/Qwen2.5-1.5B-Instruct"
+    assert "Not yet run" in path.read_text()
+
+
+def test_the_manual_is_current():
+    pytest.importorskip("gymnasium")
+    generator = runpy.run_path(str(ROOT / "docs" / "generate_config.py"))
+    is_current = generator["PAGE"].read_text(encoding="utf-8") == generator["page"]()
+    assert is_current, "run python docs/generate_config.py"

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import tempfile
 from collections import defaultdict
@@ -17,12 +18,13 @@ from rlfuse.train._kinds import build_job
 from rlfuse.train._records import Attempt, Job, Summary
 from rlfuse.train._reports._config import EvalConfig, EvalSettings
 from rlfuse.train._reports._display import Display
-from rlfuse.train._reports._text import has_text, score
+from rlfuse.train._reports._text import is_language, score
+from rlfuse.train._run_folder import read_facts
 from rlfuse.train._settings import build_config, build_from, read_settings
 
 FORMAT_VERSION = 1
 _ROUNDING = 1e-9  # weighted rewards that should add up to the threshold may fall just short
-_TRAINING_ONLY = ("train.", "log.", "run.dir")
+_TRAINING_ONLY = re.compile(r"train\.(?!val_episodes|timeout|max_restarts)|log\.|run\.dir")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,13 +60,15 @@ def read_eval(target: str, words: Sequence[str]) -> tuple[Any, EvalConfig]:
 
     folder = Path(target).expanduser()
     is_run = (folder / "run.json").is_file()
+    if is_run:
+        read_facts(folder)  # refuses a newer format
     saved = read_settings(folder / "config.yaml") if is_run else {}
     saved = {key: value for key, value in saved.items() if not key.startswith("log.")}
     saved["model.path"] = str(folder / "model") if is_run else target
     settings = read_settings(saved, [word for word in words if word not in own])
     config = build_config(settings)
     for key, value in settings.items():
-        if key.startswith(_TRAINING_ONLY) and (key not in saved or saved[key] != value):
+        if _TRAINING_ONLY.match(key) and (key not in saved or saved[key] != value):
             raise ValueError(f"{key} has no effect on rlfuse eval")
     if is_run and config.model.path == saved["model.path"] and not (folder / "model").is_dir():
         raise ValueError(
@@ -85,7 +89,7 @@ def evaluate(
     threshold = 1.0 if options.threshold is None else options.threshold
     pass_at = {}
     # An episode's return has no pass mark but the one that the user gives.
-    if sampled and (options.k or options.threshold is not None or _is_language(sampled)):
+    if sampled and (options.k or options.threshold is not None or is_language(sampled)):
         ks = options.k or [*(2**power for power in range((samples - 1).bit_length())), samples]
         pass_at = {k: pass_at_k(sampled.attempts, k, threshold) for k in sorted(ks)}
     return Evaluation(greedy=greedy, sampled=sampled, threshold=threshold, pass_at=pass_at)
@@ -123,10 +127,6 @@ def _workers(job: Job[Any, Any]) -> Iterator[RolloutWorker[Any, Any]]:
     ):
         yield workers
     shutil.rmtree(logs)  # kept after an error, whose message may point there
-
-
-def _is_language(summary: Summary) -> bool:
-    return any(map(has_text, summary.attempts))
 
 
 def _describe(result: Evaluation) -> Iterator[str]:

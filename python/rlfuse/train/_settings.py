@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from functools import reduce
@@ -12,6 +13,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlfuse.train import _yaml
+from rlfuse.train._aliases import _translate
+from rlfuse.train._aliases._table import TABLE
 from rlfuse.train._kinds import schema_for
 from rlfuse.train._schema import Schema, kinds
 
@@ -19,7 +22,10 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
 def read_settings(source: ConfigSource, words: Sequence[str] = ()) -> dict[str, Any]:
-    """Return the settings of a YAML file or a dict, then of `key=value` words, by dotted key."""
+    """Return the settings of a YAML file or a dict, then of `key=value` words, by dotted key.
+
+    verl's keys become ours, and those that are ignored are listed on stderr.
+    """
     if isinstance(source, str | os.PathLike):
         source = _yaml.read_file(Path(source))
     elif not isinstance(source, Mapping | None):
@@ -28,12 +34,22 @@ def read_settings(source: ConfigSource, words: Sequence[str] = ()) -> dict[str, 
     # How a value is read depends on the kind of run, which a rough reading is enough to tell.
     rough = {key: None if text == "null" else text for key, text in texts.items()}
     schema = Schema(schema_for({**dict(_flatten(source or {}, None)), **rough}))
-    typed = {key: _parse(key, text, schema.type_of(key)) for key, text in texts.items()}
+    typed = {
+        key: _parse(key, text, schema.type_of(key) or _translate.type_of(key, schema))
+        for key, text in texts.items()
+    }
     earlier = {key: value for key, value in _flatten(source or {}, schema) if key not in typed}
-    return {**earlier, **typed}
+    if not _takes_aliases(schema):
+        return {**earlier, **typed}
+    settings, ignored = _translate.translate([earlier, typed], schema)
+    if ignored:
+        lines = [f"  {', '.join(keys)}: {reason}" for reason, keys in ignored.items()]
+        print("Ignoring these keys of verl:", *lines, sep="\n", file=sys.stderr)
+    return settings
 
 
 def build_config(settings: Mapping[str, Any]) -> Any:
+    settings = read_settings(settings)
     return _build(Schema(schema_for(settings)), settings)
 
 
@@ -108,7 +124,7 @@ def _flatten(
     tree: Mapping[str, Any], schema: Schema | None, prefix: str = ""
 ) -> Iterator[tuple[str, Any]]:
     for name, value in tree.items():
-        key = f"{prefix}{name}"
+        key = f"{prefix}{name}".lstrip("+")
         if isinstance(value, Mapping) and not (schema and schema.type_of(key)):
             yield from _flatten(value, schema, f"{key}.")
         elif value is not None or not (schema and key in schema.sections):  # not an empty section
@@ -119,7 +135,7 @@ def _split_word(word: str) -> tuple[str, str]:
     key, equals, text = word.partition("=")
     if not equals:
         raise ValueError(f"expected key=value, got {word!r}")
-    return key, text
+    return key.lstrip("+"), text  # Hydra wants a + before a new key
 
 
 def _parse(key: str, text: str, kind: Any) -> Any:
@@ -133,17 +149,29 @@ def _parse(key: str, text: str, kind: Any) -> Any:
         raise ValueError(f"{key} can't be {text!r}: {_first_line(error)}") from None
 
 
+def _takes_aliases(schema: Schema) -> bool:
+    return schema.root is schema_for({})
+
+
 def _explain_unknown(key: str, schema: Schema) -> str:
+    if _translate.entry_for(key):
+        return f"{key} is a key of verl, which only a language model's run takes"
     for kind, other in kinds().items():
         if other.type_of(key):
             return f"{key} is for {kind} only; env.id makes a run a Gymnasium run"
     section, _, name = key.rpartition(".")
     same_name = [known for known in schema.keys if known.endswith(f".{name}")]
-    nearest = same_name or difflib.get_close_matches(key, schema.keys, n=1, cutoff=0.75)
+    theirs = [known for known in TABLE if "*" not in known and _takes_aliases(schema)]
+    close = difflib.get_close_matches(key, [*schema.keys, *theirs], n=1, cutoff=0.75)
+    is_typo = close and difflib.SequenceMatcher(None, key, close[0]).ratio() > 0.9
+    nearest = close if is_typo else same_name or close
     if nearest and key not in schema.sections:
         return f"unknown key {key}; did you mean {' or '.join(nearest)}?"
     siblings = [known for known in schema.keys if known.startswith(f"{section or name}.")]
-    return f"unknown key {key}; the keys are {', '.join(siblings or schema.keys)}"
+    if siblings:
+        return f"unknown key {key}; the keys are {', '.join(siblings)}"
+    sections = ", ".join(field.name for field in fields(schema.root))
+    return f"unknown key {key}; the sections are {sections}, and docs/config.md lists their keys"
 
 
 def _first_line(error: Exception) -> str:

@@ -94,7 +94,7 @@ def test_thousands_of_quick_steps_take_few_lines_and_no_memory(capfd):
     assert len(out.splitlines()) < 160
     assert "step 4000/4000  reward 7.00" in out
     assert "nan" not in out
-    assert "Prompt" not in out
+    assert "before:" not in out
     assert "After training:  mean reward 0.500 on 2 validation episodes" in out
 
 

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from rlfuse.train._records import Attempt, Step, Summary
-from rlfuse.train._reports._text import has_text, outcome, printable, score, shortened
+from rlfuse.train._reports._text import has_text, is_language, outcome, printable, score, shortened
 
 _RECENT_STEPS = 10
 _BARREN_STEPS = 3
@@ -101,7 +101,8 @@ class Display:
         before = self._before
         pairs = zip(before.attempts if before else (), after.attempts, strict=False)
         if pair := max((pair for pair in pairs if has_text(pair[0])), key=_change, default=None):
-            self.say(f"\nPrompt: {shortened(pair[0].prompt, _CHARACTERS)}")
+            heading = "Prompt" if is_language(after) else "Episode"
+            self.say(f"\n{heading}: {shortened(pair[0].prompt, _CHARACTERS)}")
             for label, attempt in zip(("before:", "after: "), pair, strict=True):
                 text = shortened(attempt.answer.strip(), _CHARACTERS).replace("\n", "\n" + " " * 10)
                 self.say(f"  {label} {text}  ({outcome(attempt)})")

@@ -5,6 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
+from rlfuse.train._run_folder import read_facts
+
 MAX_LINE_BYTES = 1 << 20
 
 History = dict[str, dict[float, float]]
@@ -17,7 +19,7 @@ def read_history(run: Path) -> History:
     if not path.is_file():
         raise ValueError(f"{path} doesn't exist; expected a run's folder, after its first step")
     history: History = {}
-    _add(history, {"step": 0, "val/reward": _baseline(path.with_name("run.json"))})
+    _add(history, {"step": 0, "val/reward": _baseline(path.parent)})
     with path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), start=1):
             row = _parse(line)
@@ -28,8 +30,8 @@ def read_history(run: Path) -> History:
     return history
 
 
-def _baseline(path: Path) -> Any:
-    return _parse(path.read_bytes()).get("val_reward_before") if path.is_file() else None
+def _baseline(run: Path) -> Any:
+    return read_facts(run).get("val_reward_before") if (run / "run.json").is_file() else None
 
 
 def _parse(line: bytes) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from rlfuse.train._reports._history import History, read_history
 _USUAL = ("reward/mean", "val/reward", "entropy", "answer/tokens", "grad_norm", "time/step")
 _COLUMNS = 3
 _FEW_POINTS = 30  # up to here each point gets a mark
-_SMOOTH_POINTS = 50  # by default, a window is this share of the longest curve
+_WINDOWS = 50  # by default, this many smoothing windows span the longest curve
 
 
 def plot_runs(
@@ -84,9 +84,10 @@ def _figure(
     for place, name in enumerate(names, start=1):
         axes = figure.add_subplot(rows, columns, place)
         longest = max(len(history.get(name, ())) for history in histories)
-        window = smooth or max(longest // _SMOOTH_POINTS, 1)
+        window = smooth or max(longest // _WINDOWS, 1)
         for history, style in zip(histories, styles, strict=True):
-            _curve(axes, history.get(name, {}), {0: 0, **history[x]}, window, style)
+            line = {**style, "marker": "." if longest <= _FEW_POINTS else ""}
+            _curve(axes, history.get(name, {}), {0: 0, **history[x]}, window, line)
         axes.set(title=name if window == 1 else f"{name}, mean of {window}", xlabel=x)
         axes.xaxis.set_major_locator(MaxNLocator(nbins=5, integer=True, steps=[1, 2, 5, 10]))
         axes.spines[["top", "right"]].set_visible(False)
@@ -110,7 +111,7 @@ def _curve(
         axes.plot(xs, ys, alpha=0.2, linewidth=0.8, **style)
         counts = np.minimum(np.arange(1, len(ys) + 1), window)
         ys = np.convolve(ys, np.ones(min(window, len(ys))))[: len(ys)] / counts
-    axes.plot(xs, ys, marker="." if len(steps) <= _FEW_POINTS else "", **style)
+    axes.plot(xs, ys, **(style | {"marker": "."} if len(steps) == 1 else style))
 
 
 def _choose(patterns: Sequence[str], histories: Sequence[History]) -> list[str]:

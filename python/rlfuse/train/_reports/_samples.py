@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlfuse.train._records import Attempt, Step, Summary
-from rlfuse.train._reports._text import has_text, outcome, printable, shortened
+from rlfuse.train._reports._text import has_text, is_language, outcome, printable, shortened
 
 FORMAT_VERSION = 1
 MAX_CHARACTERS = 20_000  # of one prompt, answer, message or error
@@ -34,7 +34,7 @@ class SampleWriter:
     def step(self, step: Step) -> None:
         # A Gymnasium run has thousands of steps, with nothing to read in them.
         attempts = step.rollouts.attempts
-        if any(has_text(attempt) or attempt.error for attempt in attempts):
+        if is_language(step.rollouts) or any(attempt.error for attempt in attempts):
             self._write("train", step.number, attempts)
         if step.validation:
             self._write("val", step.number, step.validation.attempts)

@@ -21,6 +21,10 @@ def shortened(text: str, limit: int) -> str:
     return f"{text[:half]} [... {len(text) - 2 * half:,} characters left out ...] {text[-half:]}"
 
 
+def is_language(summary: Summary) -> bool:
+    return "answer/tokens" in summary.metrics
+
+
 def has_text(attempt: Attempt) -> bool:
     return bool(attempt.prompt or attempt.answer or attempt.transcript)
 
@@ -33,16 +37,16 @@ def outcome(attempt: Attempt) -> str:
 def score(summary: Summary) -> str:
     attempts, mean = summary.attempts, summary.reward
     rewards = [attempt.reward for attempt in attempts if math.isfinite(attempt.reward)]
-    is_language = any(map(has_text, attempts))
+    language = is_language(summary)
     if not math.isfinite(mean):
         text = "no reward"
-    elif is_language and set(rewards) <= {0, 1}:
+    elif language and set(rewards) <= {0, 1}:
         text = f"accuracy {mean:.1%}"
     else:
         text = f"mean reward {mean:.3f}"
     if attempts:
-        tasks = len({attempt.group for attempt in attempts}) if is_language else len(attempts)
-        text += f" on {tasks} validation {'tasks' if is_language else 'episodes'}"
+        tasks = len({attempt.group for attempt in attempts}) if language else len(attempts)
+        text += f" on {tasks} validation {'tasks' if language else 'episodes'}"
         if tasks < len(attempts):
             text += f" x {len(attempts) / tasks:g} attempts"
     remarks = []
