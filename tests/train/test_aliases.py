@@ -144,10 +144,9 @@ def test_every_key_of_verls_own_config_has_an_entry_and_its_defaults_pass():
     folder = Path(find_spec("verl").origin).parent / "trainer" / "config"
     theirs = dict(_flatten(_yaml.read_file(folder / "_generated_ppo_trainer.yaml"), SCHEMA))
     assert len(theirs) > 500
-    plain = {key: value for key, value in theirs.items() if "${oc." not in str(value)}
-    assert [key for key in theirs if key not in plain and not entry_for(key)] == []
-    result = config("@rollout.name=vllm train.steps=9 trainer.logger=console", plain)
+    result = config("@rollout.name=vllm train.steps=9 trainer.logger=console", theirs)
     assert (result.algorithm.name, result.algorithm.kl_coef) == ("ppo", 0)
+    assert (result.rollout.max_new_tokens, result.data.max_prompt_length) == (512, 512)
     assert (result.train.lr, result.run.dir) == (1e-6, "checkpoints/verl_examples/gsm8k")
 
 

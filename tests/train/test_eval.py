@@ -82,6 +82,20 @@ def test_keys_override_the_runs_and_a_model_gets_the_defaults(run):
     assert (config.model.path, config.reward.name) == ("some/model", None)
 
 
+def test_a_models_validation_file_is_all_the_data_that_it_needs():
+    config, _ = read_eval("some/model", ["data.val_files=[test.csv]"])
+    assert config.data.train == config.data.val == "test.csv"
+
+
+def test_what_a_run_was_given_in_python_is_asked_for(run):
+    (run / "run.json").write_text('{"format_version": 1, "objects": ["train_data", "reward"]}')
+    with pytest.raises(ValueError, match=r"name them with data\.val"):
+        read_eval(str(run), [])
+    with pytest.raises(ValueError, match=r"name them with reward\.name"):
+        read_eval(str(run), ["data.val=a.csv"])
+    assert read_eval(str(run), ["data.val=a.csv", "reward.name=exact"])[0].data.train == "a.csv"
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

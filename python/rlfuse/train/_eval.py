@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -38,6 +38,7 @@ class Evaluation:
 def run_eval(target: str, words: Sequence[str]) -> None:
     config, options = read_eval(target, words)
     job = build_job(config)
+    job.check()
     display = Display(0)
     display.say(f"Evaluating {config.model.path}")
     display.note(job.description.splitlines()[1:])  # the first line is about training
@@ -58,23 +59,45 @@ def read_eval(target: str, words: Sequence[str]) -> tuple[Any, EvalConfig]:
     if output and (output.is_dir() or not output.parent.is_dir()):
         raise ValueError(f"eval.output must name a file in a folder that exists, got {output}")
 
-    folder = Path(target).expanduser()
+    folder, others = Path(target).expanduser(), [word for word in words if word not in own]
     is_run = (folder / "run.json").is_file()
-    if is_run:
-        read_facts(folder)  # refuses a newer format
-    saved = read_settings(folder / "config.yaml") if is_run else {}
-    saved = {key: value for key, value in saved.items() if not key.startswith("log.")}
-    saved["model.path"] = str(folder / "model") if is_run else target
-    settings = read_settings(saved, [word for word in words if word not in own])
+    saved = _run_settings(folder) if is_run else {"model.path": target}
+    settings = read_settings(saved, others)
+    changed = {key for key, value in settings.items() if key not in saved or saved[key] != value}
+    objects = read_facts(folder).get("objects", ()) if is_run else ()
+    has_train = "data.train" in changed or (is_run and "train_data" not in objects)
+    if settings.get("data.val") and not has_train:  # or the demo's sums would choose the reward
+        settings["data.train"] = settings["data.val"]
+        settings["data.train_split"] = settings.get("data.val_split")
     config = build_config(settings)
-    for key, value in settings.items():
-        if _TRAINING_ONLY.match(key) and (key not in saved or saved[key] != value):
-            raise ValueError(f"{key} has no effect on rlfuse eval")
-    if is_run and config.model.path == saved["model.path"] and not (folder / "model").is_dir():
+    if unused := sorted(filter(_TRAINING_ONLY.match, changed)):
+        raise ValueError(f"{unused[0]} has no effect on rlfuse eval")
+    if is_run:
+        _check_run(folder, objects, settings, changed)
+    return config, options
+
+
+def _run_settings(folder: Path) -> dict[str, Any]:
+    saved = read_settings(folder / "config.yaml")
+    # A tracker that the run used needn't be installed.
+    kept = {key: value for key, value in saved.items() if not key.startswith("log.")}
+    return {**kept, "model.path": str(folder / "model")}
+
+
+def _check_run(
+    folder: Path, objects: Sequence[str], settings: Mapping[str, Any], changed: Set[str]
+) -> None:
+    """`objects` were given to the run in Python, so its config.yaml holds defaults for them."""
+    if "model.path" not in changed and not (folder / "model").is_dir():
         raise ValueError(
             f"{folder} has no model yet; finish the run, or name a model with model.path"
         )
-    return config, options
+    held_out = "train_data" in objects and not settings.get("data.val")
+    if ("val_data" in objects or held_out) and not changed & {"data.val", "data.train"}:
+        raise ValueError(f"{folder} was given its tasks in Python; name them with data.val")
+    named = any(key.startswith(("reward.name", "reward.parts")) for key in changed)
+    if {"reward", "agent"}.intersection(objects) and not named:
+        raise ValueError(f"{folder} was given its rewards in Python; name them with reward.name")
 
 
 def evaluate(

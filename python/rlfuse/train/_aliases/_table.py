@@ -75,9 +75,9 @@ def _named(target: str, names: Mapping[str, Any], need: Need | None = None) -> A
         return meaning if isinstance(meaning, dict) else {target: meaning}
 
     renamed = [
-        f"`{name}` is `{meaning}`"
+        f"`{name}` is `{value}`" if isinstance(value, str) else f"takes `{name}`"
         for name, value in names.items()
-        if (meaning := value.get(target, name) if isinstance(value, dict) else value) != name
+        if value != name and not name.endswith("+")
     ]
     return Alias(target, convert, need=need, note=", ".join(renamed))
 
@@ -163,7 +163,9 @@ def _loggers(value: Any, _: Given) -> Mapping[str, Any]:
 
 _ESTIMATORS = {
     **_same(*ALGORITHMS),
-    "gae": "ppo", "grpo_vectorized": "grpo", "rloo_vectorized": "rloo",
+    "gae": "ppo",
+    "grpo_vectorized": "grpo",
+    "rloo_vectorized": "rloo",
 }
 _BY_SEQUENCE = {"algorithm.reduction": Fallback("seq-mean-token-mean", even_ours=True)}
 _LOSS_MODES = {
@@ -181,7 +183,9 @@ _KL_TYPES = {
     for suffix in ("", "+")
     for name, ours in {
         **_same("k1", "k2", "k3", "abs"),
-        "kl": "k1", "mse": "k2", "low_var_kl": "k3",
+        "kl": "k1",
+        "mse": "k2",
+        "low_var_kl": "k3",
     }.items()
 }
 _BOTH_CLIPS = Alias(
@@ -328,7 +332,7 @@ _REFUSED: dict[str, Rule] = {
     "data.train_max_samples": Refused("all of `data.train` is used", (-1,)),
     "data.reward_fn_key": Refused("rewards get the column `data_source`", ("data_source",)),
     f"{_ACTOR}.optim.optimizer": Refused(_ADAMW, ("AdamW",)),
-    f"{_ACTOR}.optim.betas": Refused(_ADAMW, ([0.9, 0.999], (0.9, 0.999))),
+    f"{_ACTOR}.optim.betas": Refused(_ADAMW, ([0.9, 0.999],)),
     f"{_ACTOR}.optim.override_optimizer_config*": Refused(_ADAMW, ()),
     f"{_ACTOR}.optim.min_lr_ratio": Refused(_DECAY, (0,)),
     f"{_ACTOR}.optim.num_cycles": Refused(_DECAY, (0.5,)),

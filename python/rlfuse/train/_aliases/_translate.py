@@ -11,7 +11,7 @@ from rlfuse.train._aliases._rules import Alias, Fallback, Given, Ignored, Refuse
 from rlfuse.train._aliases._table import TABLE
 from rlfuse.train._schema import Schema
 
-_REFERENCE = re.compile(r"\$\{([\w.]+)\}")
+_REFERENCE = re.compile(r"\$\{(?:oc\.select:)?([\w.]+)(?:,[^${}]*)?\}")
 _UNSET = object()
 
 
@@ -52,7 +52,8 @@ def translate(
             else:
                 claims.append(_Claim(number, key, key, value))
     values = {key: value for key, (_, value) in theirs.items() if value is not None}
-    values = {key: _dereference(value, values) for key, value in values.items()}
+    known = {**_winners(claims), **values}
+    values = {key: _dereference(value, known) for key, value in values.items()}
 
     ignored, refused = defaultdict(list), []
     for key, pattern in _in_table_order(values):
@@ -76,7 +77,7 @@ def _is_empty_section(key: str, value: Any) -> bool:
 
 
 def _dereference(value: Any, values: Given) -> Any:
-    """Resolve references among verl's keys, which are gone by the time that ours are resolved."""
+    """Resolve a value's references now, as verl's keys are gone by the time that ours are."""
     if not isinstance(value, str):
         return value
     if whole := _REFERENCE.fullmatch(value):
@@ -95,7 +96,7 @@ def _reason_to_ignore(rule: Alias | Ignored | Refused, value: Any, given: Given)
         return rule.reason
     if isinstance(rule, Alias):
         return f"it needs {rule.need.text}" if rule.need and not rule.need.holds(given) else None
-    if value in rule.harmless:
+    if (list(value) if isinstance(value, tuple) else value) in rule.harmless:
         return None
     if rule.unless and rule.unless.holds(given):
         return f"it does nothing with {rule.unless.text}"
