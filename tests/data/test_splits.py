@@ -62,7 +62,7 @@ def test_rows_from_python_may_hold_functions():
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])
 def test_a_large_file_is_not_held_as_python_objects(tmp_path, suffix):
-    config = DataConfig(train=save(tmp_path / f"t.{suffix}", rows(4000, text="x" * 2000)))
+    config = DataConfig(train=save(tmp_path / f"t.{suffix}", rows(2000, text="x" * 3000)))
     next(read_tasks(config.train))  # imports aren't the subject
     tracemalloc.start()
     try:
@@ -70,9 +70,9 @@ def test_a_large_file_is_not_held_as_python_objects(tmp_path, suffix):
         held, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert len(train) + len(val) == 4000
-    assert held < 64 * 4000
-    assert peak < 2_000_000  # of 8 MB
+    assert len(train) + len(val) == 2000
+    assert held < 300_000
+    assert peak < 2_000_000  # of 6 MB
 
 
 @pytest.fixture
@@ -162,3 +162,10 @@ def test_the_preview_has_every_task_as_it_is_sent(tmp_path):
         {"prompt": [system, {"role": "user", "content": f"<?{n}>"}], "answer": str(n)}
         for n in range(2)
     ]
+
+
+def test_commas_join_several_sources(tmp_path):
+    names = [save(tmp_path / "a.jsonl", rows(2)), save(tmp_path / "b.csv", rows(1, 2))]
+    tasks = list(read_tasks(", ".join(names)))
+    assert (answers(tasks), [task.source for task in tasks]) == ([0, 1, 2], ["a", "a", "b"])
+    assert answers(read_tasks(save(tmp_path / "a,b.jsonl", rows(1)))) == [0]

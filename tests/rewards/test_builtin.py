@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlfuse.rewards import exact, gsm8k, numeric
+from rlfuse.rewards import calc_x, exact, format, gsm8k, numeric
 
 
 @pytest.mark.parametrize(
@@ -13,6 +13,8 @@ from rlfuse.rewards import exact, gsm8k, numeric
         ("no idea", "0", 0),
         ("It costs $1,200.00!", "1200", 1),
         ("1200", "$1,200", 1),
+        ("1000", "1,000", 1),
+        ("7", "007", 1),
         ("1,2,3", "3", 1),
         ("x = -5", "-5", 1),
         ("x = -5", "5", 0),
@@ -35,7 +37,7 @@ def test_numeric(text, gold, expected):
 @settings(deadline=None)
 @given(st.text("0123456789,./-e$ #\u0663\u00b2") | st.text())
 def test_any_text_gets_a_score(text):
-    assert {numeric("", text, "1"), gsm8k("", text, "1")} <= {0, 1}
+    assert {numeric("", text, "1"), gsm8k("", text, "1"), calc_x("", text, "1")} <= {0, 1}
 
 
 def test_tolerance_is_relative():
@@ -49,3 +51,40 @@ def test_gsm8k_prefers_the_marked_number():
 
 def test_exact():
     assert [exact("", text, "Paris") for text in (" Paris\n", "paris", "Paris.")] == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("text", "gold", "expected"),
+    [
+        ("6 * 4\n### ANSWER: 24 ### of 7", "24", 1),
+        ("### ANSWER: 0.667 ###", "2/3", 1),
+        ("### ANSWER: 0.68 ###", "2/3", 0),
+        ("it is 24", "24", 1),
+        ("### ANSWER: (c) 12 ###", "C", 1),
+        ("### ANSWER: B ###", "C", 0),
+        ("### ANSWER: Cannot say ###", "C", 0),
+    ],
+)
+def test_calc_x(text, gold, expected):
+    assert calc_x("", text, gold) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("<think>a\nb</think>\n<answer>4</answer>\n", 1),
+        ("<answer>4</answer>", 0),
+        ("So <think>a</think><answer>4</answer>", 0),
+        ("<think>a</think>b<answer>4</answer>", 0),
+        ("<think>a</think><answer>4</answer><answer>5</answer>", 0),
+        ("<think><answer>a</think>4</answer>", 0),
+    ],
+)
+def test_format(text, expected):
+    assert format("", text, "") == expected
+
+
+def test_format_with_a_pattern():
+    assert [format("", text, pattern=r"a.*#### \d+$") for text in ("a\n#### 4", "a 4")] == [1, 0]
+    with pytest.raises(ValueError, match="pattern must be"):
+        format("", "", pattern="(")

@@ -31,7 +31,7 @@ class DataConfig:
     train: str = key(
         ARITHMETIC,
         "a JSONL, JSON, CSV, TSV or Parquet file, a hub name, a data set's folder, or the "
-        "built-in 64 sums",
+        "built-in 64 sums; commas join several",
         GIVEN,
     )
     val: str | None = key(

@@ -40,7 +40,9 @@ def read_tasks(
 
 def check_options(sources: Sequence[Source], prefix: str, **options: str | None) -> None:
     """Raise if an option is set that none of `sources` would use."""
-    named = [source for source in sources if isinstance(source, str | os.PathLike)]
+    named = [
+        one for source in sources for one in _each(source) if isinstance(one, str | os.PathLike)
+    ]
     for name, value in options.items():
         if value is None:
             continue
@@ -52,6 +54,18 @@ def check_options(sources: Sequence[Source], prefix: str, **options: str | None)
 
 
 def source_tasks(source: Source, columns: Columns, subset: Subset) -> Iterator[Task]:
+    for one in _each(source):
+        yield from _tasks(one, columns, subset)
+
+
+def _each(source: Source) -> Sequence[Source]:
+    """Split "a.jsonl,b.csv", unless that is a file's own name."""
+    if not isinstance(source, str) or os.path.exists(os.path.expanduser(source)):
+        return [source]
+    return [name.strip() for name in source.split(",") if name.strip()] or [source]
+
+
+def _tasks(source: Source, columns: Columns, subset: Subset) -> Iterator[Task]:
     if isinstance(source, str) and source == ARITHMETIC:
         yield from arithmetic_tasks()
         return

@@ -1,24 +1,20 @@
-"""Call a reward function on a task's answers."""
+"""Score a task's answers: the weighted sum of reward functions, behind a cache."""
 
-import inspect
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rlfuse._user_code import describe_error
 from rlfuse.data import Task
-from rlfuse.data._columns import GSM8K
-from rlfuse.rewards._config import RewardConfig
-from rlfuse.rewards._lookup import (
-    BUILT_IN,
-    RewardFunction,
-    absolute_name,
-    find_function,
-)
+from rlfuse.data._columns import GSM8K, ground_truth, is_calc_x
+from rlfuse.rewards._cache import Cache, cache_key
+from rlfuse.rewards._caller import Caller
+from rlfuse.rewards._calls import Arguments, Outcome
+from rlfuse.rewards._config import DEFAULT_CACHE_SIZE, RewardConfig, read_parts
+from rlfuse.rewards._lookup import RewardFunction, import_files
 from rlfuse.rewards._numbers import parse_number
-
-_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+from rlfuse.rewards._parts import Part, make_part
+from rlfuse.rollout._gold import check_answers, check_keywords
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,83 +31,151 @@ def make_reward(
     function: RewardFunction | None = None,
 ) -> "Reward":
     """Return the run's reward, checked against its tasks. `function` replaces `config.name`."""
-    tasks = [*train, *val]
-    if function is None:
-        config.name = config.name or default_reward(tasks)
-    reward = Reward(function or config.name or "", config.kwargs)
-    reward.check(tasks)
+    import_files(config.files)
+    if function is None and not config.parts:
+        config.name = config.name or default_reward(train, val)
+    reward = Reward(function or config.name or None, config.kwargs, config)
+    reward.check(train, val)
     return reward
 
 
-def default_reward(tasks: Sequence[Task]) -> str:
-    """Name the built-in reward that suits most of `tasks`."""
-    if all(task.source == GSM8K for task in tasks):
+def default_reward(*splits: Sequence[Task]) -> str:
+    """Name the built-in reward that suits most of the tasks."""
+    if all(task.source == GSM8K for tasks in splits for task in tasks):
         return "gsm8k"
-    numbers = sum(parse_number(task.answer) is not None for task in tasks)
-    return "numeric" if 2 * numbers >= len(tasks) else "exact"
+    count = sum(map(len, splits))
+    numbers = sum(parse_number(task.answer) is not None for tasks in splits for task in tasks)
+    if numbers < count and all(is_calc_x(task) for tasks in splits for task in tasks):
+        return "calc_x"
+    return "numeric" if 2 * numbers >= count else "exact"
 
 
 class Reward:
-    """A built-in's name, `file.py:function` or a function, with its keyword arguments.
+    """`spec`, which is a name, `file.py:function` or a function, plus `config.parts`.
 
-    A file is pickled as its path, so that each worker imports it for itself.
+    It is safe to use from several threads. A pickled copy has its own helpers and cache.
     """
 
-    def __init__(self, spec: str | RewardFunction, kwargs: Mapping[str, Any] | None = None) -> None:
-        self.name = spec if isinstance(spec, str) else getattr(spec, "__name__", repr(spec))
-        self._spec = absolute_name(spec) if isinstance(spec, str) else spec
-        self._kwargs = dict(kwargs or {})
+    def __init__(
+        self,
+        spec: str | RewardFunction | None,
+        kwargs: Mapping[str, Any] | None = None,
+        config: RewardConfig | None = None,
+    ) -> None:
+        self._config = config = config or RewardConfig()
+        self._parts = _make_parts(spec, kwargs or {}, config)
+        _reject_idle_keys(self._parts, config)
+        self._caller = Caller(self._parts, config.workers, config.timeout)
+        self._cache = self._new_cache()
+        self.name = " + ".join(
+            part.name if part.weight == 1 else f"{part.weight:g} x {part.name}"
+            for part in self._parts
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_cache": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._cache = self._new_cache()
+
+    def check(self, *splits: Sequence[Task]) -> None:
+        """Raise now if a built-in has a bad keyword, or could never reward an answer to a task."""
         try:
-            inspect.signature(self._function).bind(**dict.fromkeys(_ARGUMENTS), **self._kwargs)
-        except TypeError as error:
-            raise ValueError(
-                f"reward {self.name} must take the keywords "
-                f"{', '.join([*_ARGUMENTS, *self._kwargs])}: {error}"
-            ) from None
-
-    @property
-    def _function(self) -> RewardFunction:
-        return find_function(self._spec) if isinstance(self._spec, str) else self._spec
-
-    def check(self, tasks: Sequence[Task]) -> None:
-        """Raise now if a built-in could never reward an answer to one of `tasks`."""
-        if self._function not in BUILT_IN.values():
-            return
-        for task in tasks:
-            if not task.answer:
-                raise ValueError(
-                    f"{task.origin}: no answer for reward {self.name} to compare with. Name the "
-                    f"column with data.answer_key (the row has {list(task.extra)}), or set "
-                    "reward.name=file.py:function"
-                )
-            self(task, "")
+            for index, part in enumerate(self._parts):
+                if part.built_in is not None:
+                    check_keywords(self._caller, index)
+                    if self._config.check_answers:
+                        check_answers(self._caller, index, splits)
+        finally:
+            self.close()  # the driver scores nothing
 
     def score(self, answers: Sequence[tuple[Task, str]]) -> list[Score]:
-        return [Score(value=self(task, answer)) for task, answer in answers]
-
-    def close(self) -> None:
-        pass
-
-    def __call__(self, task: Task, answer: str) -> float:
-        """Return the answer's reward, or NaN (missing) where the function gives None."""
-        function = self._function
-        try:
-            result = function(
+        """An answer whose reward raises, times out or ends its process gets a missing score."""
+        batch = [
+            Arguments(
                 data_source=task.source,
                 solution_str=answer,
-                ground_truth=task.answer,
+                ground_truth=ground_truth(task),
                 extra_info=dict(task.extra),
-                **self._kwargs,
             )
-        except Exception as error:
-            cause = str(error) if function in BUILT_IN.values() else describe_error(error)
-            raise ValueError(f"{task.origin}: reward {self.name} failed: {cause}") from error
-        value = result.get("score", result) if isinstance(result, Mapping) else result
-        if value is None:
-            return math.nan
-        if isinstance(value, str) or not hasattr(value, "__float__"):
-            raise ValueError(
-                f"{task.origin}: reward {self.name} must return a number, None or a dict with "
-                f"'score', got {result!r:.60}"
-            )
-        return float(value)
+            for task, answer in answers
+        ]
+        return self._compute(batch) if self._cache is None else self._recall(batch, self._cache)
+
+    def close(self) -> None:
+        self._caller.close()
+
+    def __call__(self, task: Task, answer: str) -> float:
+        """Return one answer's reward, or NaN where the function gives None. Raise if it fails."""
+        (score,) = self.score([(task, answer)])
+        if score.error is not None:
+            raise ValueError(f"{task.origin}: {score.error}")
+        return score.value
+
+    def _new_cache(self) -> Cache[Score] | None:
+        policy, size = self._config.cache, self._config.cache_size or DEFAULT_CACHE_SIZE
+        return None if policy is None else Cache(policy, size, self._config.cache_ttl)
+
+    def _recall(self, batch: Sequence[Arguments], cache: Cache[Score]) -> list[Score]:
+        """Equal answers within a batch are computed once too. One without a key has its place."""
+        keys = [cache_key(arguments) or place for place, arguments in enumerate(batch)]
+        known = {key: hit for key in keys if isinstance(key, bytes) and (hit := cache.get(key))}
+        new = {key: place for place, key in enumerate(keys) if key not in known}
+        computed = self._compute([batch[place] for place in new.values()])
+        for key, score in zip(new, computed, strict=True):
+            known[key] = score
+            if isinstance(key, bytes) and not math.isnan(score.value):
+                cache.put(key, score)
+        scores = []
+        for place, key in enumerate(keys):
+            score = known[key]
+            is_hit = new.get(key) != place and not math.isnan(score.value)
+            metrics = {**score.metrics, "reward/cache_hit_rate": float(is_hit)}
+            scores.append(replace(score, metrics=metrics))
+        return scores
+
+    def _compute(self, batch: Sequence[Arguments]) -> list[Score]:
+        by_part = [self._caller.run(index, batch) for index in range(len(self._parts))]
+        return [_combine(self._parts, outcomes) for outcomes in zip(*by_part, strict=True)]
+
+
+def _make_parts(
+    spec: str | RewardFunction | None, kwargs: Mapping[str, Any], config: RewardConfig
+) -> list[Part]:
+    if spec is None and kwargs:
+        raise ValueError("reward.kwargs are for reward.name; a part has reward.parts.LABEL.kwargs")
+    isolate = config.workers != 0
+    parts = [] if spec is None else [make_part(spec, kwargs, isolate=isolate)]
+    for label, part in read_parts(config).items():
+        if parts and label == parts[0].label:
+            raise ValueError(f"reward.parts.{label} has the label of reward.name; keep one of them")
+        parts.append(
+            make_part(part.name, part.kwargs, isolate=isolate, label=label, weight=part.weight)
+        )
+    return parts
+
+
+def _reject_idle_keys(parts: Sequence[Part], config: RewardConfig) -> None:
+    if (config.timeout or config.workers) and not any(part.isolated for part in parts):
+        raise ValueError(
+            f"reward.{'timeout' if config.timeout else 'workers'} would do nothing: reward "
+            f"{parts[0].name} is quick, and the rollout worker calls it itself"
+        )
+    if not config.check_answers and not any(part.built_in for part in parts):
+        raise ValueError("reward.check_answers is for built-in rewards only")
+
+
+def _combine(parts: Sequence[Part], outcomes: Sequence[Outcome]) -> Score:
+    """One missing part makes the sum missing: without it, the answer would be ranked wrongly."""
+    value, errors, metrics = 0.0, [], {}
+    for part, outcome in zip(parts, outcomes, strict=True):
+        value += part.weight * outcome.value
+        if outcome.error is not None:
+            errors.append(f"reward {part.name} {outcome.error}")
+        if len(parts) > 1 and not math.isnan(outcome.value):
+            metrics[f"reward/part/{part.label}"] = outcome.value
+        metrics |= {f"reward/part/{part.label}/{key}": x for key, x in outcome.details.items()}
+    if any(part.isolated for part in parts):
+        metrics["reward/timed_out"] = float(any(outcome.timed_out for outcome in outcomes))
+    return Score(value=value, error=errors[0] if errors else None, metrics=metrics)
