@@ -71,7 +71,7 @@ def test_sympy_evaluates_no_text_as_code_meanwhile(tmp_path, monkeypatch):
         sympy.simplify(code)
     n = sympy.Symbol("n")
     series = sympy.Sum(sympy.Symbol(code) ** n / sympy.factorial(n), (n, 0, sympy.oo))
-    with without_eval():
+    with without_eval(), suppress(TypeError):  # it has no numeric value
         series.evalf()
     for form in (r"\boxed{%s}", r"$\text{%s}$", r"$\frac{d}{d\text{%s}} x$", "answer: 1+%s"):
         assert good_accuracy("", form % code, "x + 3") == 0

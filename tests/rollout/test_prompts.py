@@ -101,3 +101,10 @@ def test_the_system_prompt_counts_towards_the_length(fitting):
 def test_no_task_left_is_an_error(fitting):
     with pytest.raises(ValueError, match=r"row 2: at 11 tokens .*training tasks, so none is left"):
         fitting([12, 11], max_prompt_length=10)
+
+
+def test_a_task_without_the_algorithms_column_is_found_before_training():
+    config = build_config({"algorithm.name": "robust_grpo", "algorithm.group_key": "topic"})
+    tasks = list(read_tasks([{"prompt": "a", "topic": "x"}, {"prompt": "b"}]))
+    with pytest.raises(ValueError, match=r"row 2 has no .topic"):
+        fitting_tasks(config, tasks, tasks)

@@ -28,6 +28,9 @@ def fitting_tasks(
     config: Config, train: Sequence[Task], val: Sequence[Task]
 ) -> tuple[Sequence[Task], Sequence[Task], list[str]]:
     """Return the tasks whose prompts suit the model, and what to tell the user of the others."""
+    if config.algorithm.group_key is not None:
+        for task in train:
+            config.algorithm.domain(task)  # raises where the column is absent
     model_path = locate_model(config.model.path)
     limit = _limit(config, context_length(model_path))
     prompter = Prompter(load_tokenizer(model_path), config.data)
