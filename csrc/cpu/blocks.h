@@ -3,6 +3,14 @@
 
 #include "math/softmax.h"
 
+// On x86, GCC emits one chain after another unless asked to interleave them, and an exponential's
+// is too long for a small out-of-order window to overlap with the next.
+#if defined(__x86_64__) && !defined(__clang__) && __GNUC__ >= 12
+#define RLFUSE_INTERLEAVED __attribute__((optimize("schedule-insns", "sched-pressure")))
+#else
+#define RLFUSE_INTERLEAVED
+#endif
+
 namespace rlfuse::RLFUSE_TARGET {
 
 constexpr int64_t kBlock = 2048;

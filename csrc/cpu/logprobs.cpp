@@ -1,4 +1,6 @@
 // Log-probs and entropy: forward reads the logits once, backward reads once and writes once.
+#include <initializer_list>
+
 #include "cpu/blocks.h"
 #include "cpu/threads.h"
 #include "entry_points.h"
@@ -7,8 +9,10 @@
 namespace rlfuse::RLFUSE_TARGET {
 namespace {
 
+constexpr float kNothing = -0.0f;  // Adding -0 changes no float, so the compiler drops it.
+
 template <bool kCapped, class T>
-void forward_row(const LogprobsForward& a, int64_t row) {
+RLFUSE_INTERLEAVED void forward_row(const LogprobsForward& a, int64_t row) {
   if (!a.mask[row]) return clear_row(a, row);
   const T* x = row_at<T>(a.logits, row);
   const int64_t width = a.logits.width, target = a.targets[row];
@@ -38,26 +42,55 @@ void forward_row(const LogprobsForward& a, int64_t row) {
   finish_row(a, row, moments, target_y);
 }
 
+// The gradient of `kChains` vectors that hold no target.
 template <bool kCapped, class T, class Out>
-void backward_row(const LogprobsBackward& a, int64_t row) {
+RLFUSE_INLINE void backward_step(const RowGradient& gradient, const T* x, Out* out) {
+  Real slopes[kChains];
+  for (int c = 0; c < kChains; ++c) {
+    slopes[c] = gradient.at<kCapped>(load(x + c * kLanes), splat(kNothing));
+  }
+  for (int c = 0; c < kChains; ++c) store(out + c * kLanes, slopes[c]);
+}
+
+// Each lane takes two neighbouring bf16, so nothing is shuffled. Nor need NaN be looked for: it
+// comes from a bf16, from an invalid operation or from `with_plain_nans`, so its lower half is
+// zero.
+template <bool kCapped>
+RLFUSE_INLINE void backward_step(const RowGradient& gradient, const BFloat16* x, BFloat16* out) {
+  constexpr uint32_t kUpper = 0xffff0000u;
+  Bits slopes[kChains / 2];
+  for (int c = 0; c < kChains / 2; ++c) {
+    const Bits pairs = load_as<Bits>(x + 2 * c * kLanes);
+    const Real lower = gradient.at<kCapped>(Real(pairs << 16), splat(kNothing));
+    const Real upper = gradient.at<kCapped>(Real(pairs & kUpper), splat(kNothing));
+    slopes[c] = round_upper_halves(lower) >> 16 | (round_upper_halves(upper) & kUpper);
+  }
+  for (int c = 0; c < kChains / 2; ++c) memcpy(out + 2 * c * kLanes, slopes + c, sizeof(Bits));
+}
+
+RLFUSE_INLINE RowGradient with_plain_nans(RowGradient gradient) {
+  for (float* x : {&gradient.top, &gradient.constant, &gradient.linear}) {
+    if (*x != *x) *x = kNan;
+  }
+  return gradient;
+}
+
+template <bool kCapped, class T, class Out>
+RLFUSE_INTERLEAVED void backward_row(const LogprobsBackward& a, int64_t row) {
   const T* x = row_at<T>(a.logits, row);
   Out* out = row_at<Out>(a.out, row);
   const int64_t width = a.logits.width, target = a.targets[row];
-  const RowGradient gradient(a, row);
+  const RowGradient gradient = with_plain_nans({a, row});
   if (!gradient.used) return void(memset(out, 0, width * sizeof(Out)));
 
   // Taken first, since `out` may be `x`.
   const bool has_target = target >= 0 && target < width;
   const Real target_x = splat(has_target ? to_float(x[target]) : 0);
-  const Real nothing = splat(-0.0f);  // Adding -0 changes no float, so the compiler drops it.
+  const Real nothing = splat(kNothing);
   int64_t i = 0;
   for (; i + kChains * kLanes <= width; i += kChains * kLanes) {
     prefetch_next_block(x, i);
-    Real slopes[kChains];
-    for (int c = 0; c < kChains; ++c) {
-      slopes[c] = gradient.at<kCapped>(load(x + i + c * kLanes), nothing);
-    }
-    for (int c = 0; c < kChains; ++c) store(out + i + c * kLanes, slopes[c]);
+    backward_step<kCapped>(gradient, x + i, out + i);
   }
   for (; i + kLanes <= width; i += kLanes) {
     store(out + i, gradient.at<kCapped>(load(x + i), nothing));

@@ -94,9 +94,11 @@ RLFUSE_INLINE void store(Half* p, Real x) {
   memcpy(p, &bits, sizeof bits);
 }
 
+// The upper halves are `x` rounded to bf16. A NaN survives only if its lower half is zero.
+RLFUSE_INLINE Bits round_upper_halves(Real x) { return Bits(x) + 0x7fffu + (Bits(x) >> 16 & 1u); }
+
 RLFUSE_INLINE void store(BFloat16* p, Real x) {
-  const Bits rounded = (Bits(x) + 0x7fffu + (Bits(x) >> 16 & 1u)) >> 16;
-  const Shorts bits = narrow(x != x ? Bits{} + 0x7fc0u : rounded);
+  const Shorts bits = narrow(x != x ? Bits{} + 0x7fc0u : round_upper_halves(x) >> 16);
   memcpy(p, &bits, sizeof bits);
 }
 
@@ -113,6 +115,17 @@ RLFUSE_INLINE void store_first(T* p, int64_t n, Real x) {
   T lanes[kLanes];
   store(lanes, x);
   memcpy(p, lanes, n * sizeof(T));
+}
+
+RLFUSE_INLINE bool any(Ints flags) {
+#if defined(RLFUSE_X86) && RLFUSE_LANES == 8
+  return _mm256_movemask_ps(__m256(flags));
+#else
+  uint64_t words[kLanes / 2], seen = 0;
+  memcpy(words, &flags, sizeof flags);
+  for (uint64_t word : words) seen |= word;
+  return seen;
+#endif
 }
 
 RLFUSE_INLINE double lane_sum(Real x) {

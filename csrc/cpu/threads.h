@@ -14,8 +14,11 @@ void parallel_for(int64_t count, int64_t elements, const Launch& launch, F f) {
     return;
   }
 #ifdef _OPENMP
-  // Dynamic, because masked rows cost nothing and cluster.
-  const int64_t rows_per_task = 1 + kElementsPerTask * count / elements;
+  // Dynamic, because masked rows cost nothing and cluster. But tasks are long: threads that write
+  // neighbouring rows can fault on the same fresh huge page, and then each has one cleared.
+  constexpr int64_t kTasksPerThread = 16;
+  const int64_t rows_per_task = at_least(1 + kElementsPerTask * count / elements,
+                                         count / (kTasksPerThread * launch.parallelism));
 #pragma omp parallel for num_threads(launch.parallelism) schedule(dynamic, rows_per_task)
 #endif
   for (int64_t i = 0; i < count; ++i) f(i);

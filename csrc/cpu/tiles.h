@@ -27,6 +27,13 @@ struct Tile {
     for (int64_t i = n; i % kLanes; ++i) x[i] = 0;
   }
 
+  bool any_set(int64_t n) const {
+    for (int64_t i = 0; i < n; i += kLanes) {
+      if (any((*this)[i] != 0)) return true;
+    }
+    return false;
+  }
+
   void write(float* out, int64_t n) const { memcpy(out, x, n * sizeof(float)); }
 
  private:
@@ -46,6 +53,45 @@ struct Tile {
   void read_flags(const T* __restrict p, int64_t n) {
     for (int64_t i = 0; i < n; ++i) x[i] = float(int32_t(p[i] != 0));
   }
+};
+
+// A tile that is not copied if it already lies in memory as whole vectors of floats, so that
+// fetching it overlaps with the arithmetic.
+class TileView {
+ public:
+  Real operator[](int64_t i) const { return load(x_ + i); }
+
+  void read(const Matrix& m, int64_t row, int64_t column, int64_t n, float fallback = 0) {
+    if (m.dtype == DType::f32 && m.column_stride == 1 && n % kLanes == 0) {
+      x_ = static_cast<const float*>(m.data) + row * m.row_stride + column;
+    } else {
+      copy_.read(m, row, column, n, fallback);
+      x_ = copy_.x;
+    }
+  }
+
+ private:
+  const float* x_;
+  Tile copy_;
+};
+
+// Asks for an operand's next tile while this one is worked on. It may lie past the end.
+class NextTile {
+ public:
+  NextTile(const Matrix& m, int64_t row, int64_t column) {
+    const bool wide = m.dtype == DType::f32 || m.dtype == DType::i32;
+    const uintptr_t size = m.dtype == DType::i64 ? 8 : wide ? 4 : m.dtype == DType::u8 ? 1 : 2;
+    step_ = size * m.column_stride;
+    start_ = reinterpret_cast<uintptr_t>(m.data ? m.data : this) + size * row * m.row_stride +
+             step_ * (column + kTile);
+  }
+
+  void prefetch(int64_t i) const {
+    __builtin_prefetch(reinterpret_cast<const void*>(start_ + step_ * i));
+  }
+
+ private:
+  uintptr_t start_, step_;
 };
 
 }  // namespace rlfuse::RLFUSE_TARGET

@@ -11,18 +11,18 @@ struct Penalty {
 
 // exp(x) - x - 1 and its derivative in the log-prob, for x = l_ref - l.
 RLFUSE_INLINE Penalty k3(Real x) {
-  const Real held = clamp(x, -kLogRatioLimit, kLogRatioLimit);
-  const Real growth = expm1(held);
-  // Near 0 the subtraction cancels.
-  Real series = held * (1.0f / 362880) + 1.0f / 40320;
-  series = series * held + 1.0f / 5040;
-  series = series * held + 1.0f / 720;
-  series = series * held + 1.0f / 120;
-  series = series * held + 1.0f / 24;
-  series = series * held + 1.0f / 6;
-  series = series * held + 0.5f;
-  return {abs(held) < 0.5f ? series * held * held : growth - held,
-          unless(abs(x) > kLogRatioLimit, -growth)};
+  // Near 0, where most tokens are, the subtraction cancels and a series takes its place. Its terms
+  // are paired, to shorten the chain of dependent operations.
+  const Real x2 = x * x;
+  const Real low = (x * (1.0f / 120) + 1.0f / 24) * x2 + (x * (1.0f / 6) + 0.5f);
+  const Real high = (x * (1.0f / 362880) + 1.0f / 40320) * x2 + (x * (1.0f / 5040) + 1.0f / 720);
+  const Real series = high * (x2 * x2) + low;
+  const Penalty near = {series * x2, -(series * x * x + x)};
+  const Flag far = abs(x) >= 0.5f;
+  if (!any(far)) return near;
+  const Real held = clamp(x, -kLogRatioLimit, kLogRatioLimit), growth = expm1(held);
+  return {far ? growth - held : near.value,
+          far ? unless(abs(x) > kLogRatioLimit, -growth) : near.slope};
 }
 
 RLFUSE_INLINE Penalty estimate(Estimator estimator, Real x) {

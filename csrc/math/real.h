@@ -18,5 +18,6 @@ RLFUSE_INLINE Real clamp(Real x, float low, float high) { return at_most(at_leas
 RLFUSE_INLINE Real only(Flag condition, Real x) { return condition ? x : Real{}; }
 RLFUSE_INLINE Real unless(Flag condition, Real x) { return condition ? Real{} : x; }
 RLFUSE_INLINE Flag is_nan(Real x) { return x != x; }
+RLFUSE_INLINE bool any(bool flag) { return flag; }
 
 }  // namespace rlfuse::RLFUSE_TARGET

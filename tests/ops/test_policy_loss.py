@@ -7,6 +7,7 @@ import rlfuse
 from support import oracle
 from support.accuracy import assert_accurate, assert_identical, assert_same, run
 from support.batches import ESTIMATORS, OBJECTIVES, REDUCTIONS, Batch, flatten
+from support.counting import Work
 
 every_objective = pytest.mark.parametrize("objective", OBJECTIVES.values(), ids=OBJECTIVES)
 
@@ -36,6 +37,49 @@ def test_objective_matches_float64_on_long_rows(backend, objective):
     b = Batch.random(3, 1100)
     per_sequence = torch.tensor([[1.5], [0.3], [-0.8]])
     check(b, b.old, per_sequence, objective=objective, reduction="seq-mean-token-mean")
+
+
+@pytest.mark.parametrize("reduction", ["none", "seq-mean-token-mean"])
+@pytest.mark.parametrize("name", ["ppo", "gspo"])
+def test_long_masked_runs_are_zero_and_hide_no_live_token(backend, name, reduction):
+    b = Batch.random(3, 1030)
+    b.mask = torch.zeros(3, 1030, dtype=torch.long)
+    b.mask[0, [255, 768]] = b.mask[2, 1029] = 1
+    penalty = {"ref_logprobs": b.ref, "kl": rlfuse.KLPenalty(coef=0.3)}
+    how = {"objective": OBJECTIVES[name], "reduction": reduction}
+    gradient = check(b, b.old, b.advantages, scale=4.0, **how, **penalty)[-1]
+    assert torch.equal(gradient != 0, b.mask != 0)
+
+
+def test_k3_does_not_depend_on_a_tokens_neighbours(backend):
+    near = torch.linspace(-0.499, 0.499, 64)
+    mixed = torch.stack([near, torch.full_like(near, 3.0)], 1).flatten()
+
+    def results(x):
+        kl = rlfuse.token_kl(x.requires_grad_(), torch.zeros_like(x))
+        return [kl.detach(), *torch.autograd.grad(kl.sum(), x)]
+
+    assert_identical(results(near), [x[::2] for x in results(mixed)])
+
+
+def test_the_gradient_takes_the_saved_buffer_only_in_the_last_backward(backend):
+    b = Batch.random(4, 300)
+    x = b.logprobs.requires_grad_()
+    loss = rlfuse.policy_loss(x, b.old, b.advantages, b.mask).loss
+    (kept,) = torch.autograd.grad(loss, x, retain_graph=True)
+    with Work() as work:
+        (last,) = torch.autograd.grad(loss, x)
+    assert_identical([last], [kept])
+    assert max(work.allocations) < x.nbytes
+
+
+def test_a_batch_of_upstream_gradients():
+    b = Batch.random(2, 9)
+    x = b.logprobs.requires_grad_()
+    loss = rlfuse.policy_loss(x, b.old, b.advantages, b.mask).loss
+    (one,) = torch.autograd.grad(loss, x, retain_graph=True)
+    (both,) = torch.autograd.grad(loss, x, torch.tensor([1.0, 2.0]), is_grads_batched=True)
+    assert_identical(both, [one, 2 * one])
 
 
 @every_objective

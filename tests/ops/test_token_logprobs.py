@@ -179,3 +179,13 @@ def test_a_live_nan_reaches_its_row_only(backend, dtype, column, softcap):
 def test_a_banned_target_has_log_prob_minus_infinity(backend):
     out = rlfuse.token_logprobs(torch.tensor([0, -math.inf]), torch.tensor(1), softcap=5.0)
     assert out.logprobs == -math.inf
+
+
+@pytest.mark.parametrize("bits", [0x7FFFFFFF, -1, 0x7F800001])
+def test_any_nan_from_upstream_stays_nan_in_bf16(backend, bits):
+    """Rounding must not carry a NaN's payload into its sign."""
+    upstream = torch.tensor([bits], dtype=torch.int32).view(torch.float32)
+    for output in range(2):
+        logits = torch.randn(1, 200).bfloat16().requires_grad_()
+        out = scores(torch.tensor([0]))(logits)[output]
+        assert torch.autograd.grad(out, logits, upstream)[0].isnan().all()

@@ -24,6 +24,16 @@ def unversioned(summary: Tensor) -> Tensor:
     return summary if is_traced(summary) else summary.data
 
 
+def may_overwrite_saved(ctx: Any, grad: Tensor) -> bool:
+    """Whether backward may scale what it saved by `grad` in place: no other backward can follow."""
+    return (
+        ctx.eager
+        and not torch._C._autograd._get_current_graph_task_keep_graph()
+        and not torch._C._functorch.is_legacy_batchedtensor(grad)
+        and not torch._C._functorch.is_batchedtensor(grad)
+    )
+
+
 class _FirstDerivative(torch.autograd.Function):
     """Ties a gradient to what it came from, so that differentiating it fails and isn't just 0."""
 

@@ -210,7 +210,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, *_: None) -> tuple[Any, ...]:
     factor = grad * saved[-1]
     # The weight's sum is large. Unless another backward may follow, it is scaled where it lies.
-    reuse = ctx.eager and not torch._C._autograd._get_current_graph_task_keep_graph()
+    reuse = _library.may_overwrite_saved(ctx, grad)
     return tuple(
         _scaled(total, factor, source.dtype, reuse) if want else None
         for source, total, want in zip(saved[:3], saved[3:6], ctx.wanted, strict=True)

@@ -104,9 +104,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, *_: None) -> tuple[Tensor]:
     current, mask, slopes, scale = saved
+    multiply = Tensor.mul_ if _library.may_overwrite_saved(ctx, grad) else Tensor.mul
     if mask is not None:
         grad = torch.where(mask != 0, grad, 0)
-    return ((slopes * (grad * scale)).to(current.dtype),)
+    return (multiply(slopes, grad * scale).to(current.dtype),)
 
 
 _op = _library.define("token_loss", _forward, _fake, _save, _backward)
