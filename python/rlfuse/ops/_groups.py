@@ -1,7 +1,7 @@
 """Group ids in any of their forms, brought to the sorted form that the backends take."""
 
 import numbers
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,10 +39,14 @@ def _number(ids: Any) -> list[int]:
             "groups must be an integer tensor, a list or array of ids, or an int, "
             f"got {type(ids).__name__}"
         )
+    try:
+        distinct: Iterable[Any] = dict.fromkeys(ids)
+    except TypeError:
+        distinct = ids
     seen: dict[Hashable, int] = {}
-    for id_ in ids:
+    for id_ in distinct:
         # Tensors hash by identity and NaN differs from itself: each would be a group of one.
         if isinstance(id_, Tensor) or not isinstance(id_, Hashable) or id_ != id_:
             raise TypeError(f"groups must hold hashable ids that equal themselves, got {id_!r}")
-        seen.setdefault(id_, len(seen))
+        seen[id_] = len(seen)
     return [seen[id_] for id_ in ids]

@@ -85,6 +85,9 @@ def _adpo_objective(config: Any) -> ops.ADPO:
 def _row_rewards(token_rewards: Tensor, mask: Tensor) -> Tensor:
     """A finite reward under the mask counts: verl puts it on the last token, even a tool's."""
     wide = torch.promote_types(token_rewards.dtype, torch.float32)
+    sums = token_rewards.sum(-1, dtype=wide)
+    if sums.isfinite().all():  # Then so is every term.
+        return sums
     return torch.where((mask != 0) | token_rewards.isfinite(), token_rewards, 0).sum(-1, dtype=wide)
 
 
@@ -96,10 +99,11 @@ def _against_group(
     advantages = ops.group_advantages(rewards, ids, estimator=estimator, eps=eps)
     # verl measures a group of one against a mean of 0 and a deviation of 1.
     sizes = Counter(ids)
-    alone = torch.tensor([sizes[i] == 1 for i in ids], dtype=torch.bool, device=rewards.device)
-    own = rewards / (1 + eps) if estimator == "grpo" else rewards
-    advantages = torch.where(alone & rewards.isfinite(), own, advantages)
-    return torch.where(mask != 0, advantages[:, None], 0)
+    if 1 in sizes.values():
+        alone = torch.tensor([sizes[i] == 1 for i in ids], device=rewards.device)
+        own = rewards / (1 + eps) if estimator == "grpo" else rewards
+        advantages = torch.where(alone & rewards.isfinite(), own, advantages)
+    return torch.where(mask.bool(), advantages[:, None], 0)
 
 
 ESTIMATORS: dict[str, Callable[..., Pair]] = {
