@@ -20,7 +20,8 @@ PACKAGES = [
 def pytest_benchmark_update_machine_info(machine_info):
     installed = {d.name.replace("-", "_"): d.version for d in importlib.metadata.distributions()}
     del machine_info["node"]
-    machine_info["cpu"] = {key: machine_info["cpu"].get(key) for key in ("brand_raw", "count")}
+    kept = "brand_raw", "family", "model", "hz_actual_friendly", "count"
+    machine_info["cpu"] = {key: machine_info["cpu"].get(key) for key in kept}
     machine_info.update(
         gpu=torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         isa=_compiled.cpu_isa(),

@@ -1,6 +1,9 @@
 """Rewrites the tables and the plot in docs/benchmarks.md from benchmarks/results.
 
 python benchmarks/report.py
+
+To time some works again, keep their run in results/reruns. A work's newest run counts, whole, so
+that no ratio mixes two runs.
 """
 
 import json
@@ -35,6 +38,13 @@ def races(run: Any) -> dict[str, Times]:
     return works
 
 
+def newest_runs() -> dict[str, Any]:
+    """The run that counts for each work."""
+    reruns = [json.loads(path.read_text()) for path in RESULTS.glob("reruns/*.json")]
+    runs = sorted([load("speed"), *reruns], key=lambda run: run["datetime"])
+    return {title: run for run in runs for title in races(run)}
+
+
 def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
@@ -43,9 +53,9 @@ def milliseconds(seconds: float) -> str:
     return f"{1000 * seconds:,.0f}" if seconds >= 0.1 else f"{1000 * seconds:.3g}"
 
 
-def speed_table(run: Any) -> str:
+def speed_table(works: dict[str, Times]) -> str:
     rows = []
-    for title, times in races(run).items():
+    for title, times in works.items():
         ours = next(iter(times.values()))
         for i, (name, seconds) in enumerate(times.items()):
             rows.append(["" if i else title, name, milliseconds(seconds), f"{seconds / ours:.2f}"])
@@ -69,10 +79,10 @@ def training_table() -> str:
 
 def hardware(run: Any) -> str:
     info = run["machine_info"]
-    return (
-        info["gpu"]
-        or f"{info['cpu']['brand_raw']}, {info['threads']} threads, {info['isa'].upper()}"
-    )
+    cpu = info["cpu"]["brand_raw"]
+    if "family" in info["cpu"]:  # A virtual machine gives processors of many ages one name.
+        cpu += f" family {info['cpu']['family']}"
+    return info["gpu"] or f"{cpu}, {info['threads']} threads, {info['isa'].upper()}"
 
 
 def machine(run: Any) -> str:
@@ -80,10 +90,18 @@ def machine(run: Any) -> str:
     return f"Measured on {hardware(run)}, with {versions}."
 
 
-def plot(run: Any) -> None:
-    works = {title: times for title, times in races(run).items() if "forward only" not in title}
-    figure = Figure(figsize=(11, 1.7 * ((len(works) + 1) // 2)), layout="constrained")
-    figure.suptitle(f"Milliseconds, lower is better ({hardware(run)})")
+def speed_tables(runs: dict[str, Any]) -> str:
+    """A table for each machine."""
+    machines: dict[str, dict[str, Times]] = {}
+    for title, run in runs.items():
+        machines.setdefault(machine(run), {})[title] = races(run)[title]
+    return "\n\n".join(f"{name}\n\n{speed_table(works)}" for name, works in machines.items())
+
+
+def plot(runs: dict[str, Any]) -> None:
+    works = {title: races(run)[title] for title, run in runs.items() if "forward only" not in title}
+    figure = Figure(figsize=(11, 1.9 * ((len(works) + 1) // 2)), layout="constrained")
+    figure.suptitle("Milliseconds, lower is better")
     for i, (title, times) in enumerate(works.items()):
         racing = {name: seconds for name, seconds in times.items() if not name.startswith("(")}
         axes = figure.add_subplot((len(works) + 1) // 2, 2, i + 1)
@@ -93,6 +111,7 @@ def plot(run: Any) -> None:
         )
         axes.bar_label(bars, [milliseconds(seconds) for seconds in racing.values()], padding=3)
         axes.set_title(title.replace("`", ""), fontsize=10, loc="left")
+        axes.set_xlabel(hardware(runs[title]), fontsize=8, color="gray", loc="left")
         axes.set_xticks([])
         axes.margins(x=0.15)
         axes.invert_yaxis()
@@ -101,11 +120,10 @@ def plot(run: Any) -> None:
 
 
 def main() -> None:
-    speed = load("speed")
+    runs = newest_runs()
     parts = {
-        "machine": machine(speed),
-        "speed": speed_table(speed),
-        "huge pages": speed_table(load("huge_pages")),
+        "speed": speed_tables(runs),
+        "huge pages": speed_table(races(load("huge_pages"))),
         "memory": memory_table(),
         "training": training_table(),
     }
@@ -118,7 +136,7 @@ def main() -> None:
         flags=re.DOTALL,
     )
     page.write_text(filled)
-    plot(speed)
+    plot(runs)
 
 
 if __name__ == "__main__":
