@@ -43,12 +43,12 @@ def test_objective_matches_float64_on_long_rows(backend, objective):
 @pytest.mark.parametrize("name", ["ppo", "gspo"])
 def test_long_masked_runs_are_zero_and_hide_no_live_token(backend, name, reduction):
     b = Batch.random(3, 1030)
-    b.mask = torch.zeros(3, 1030, dtype=torch.long)
-    b.mask[0, [255, 768]] = b.mask[2, 1029] = 1
+    b.mask = torch.zeros(3, 1030, dtype=torch.bool)
+    b.mask[0, [255, 768]] = b.mask[2, 1029] = True
     penalty = {"ref_logprobs": b.ref, "kl": rlfuse.KLPenalty(coef=0.3)}
     how = {"objective": OBJECTIVES[name], "reduction": reduction}
     gradient = check(b, b.old, b.advantages, scale=4.0, **how, **penalty)[-1]
-    assert torch.equal(gradient != 0, b.mask != 0)
+    assert torch.equal(gradient != 0, b.mask)
 
 
 def test_k3_does_not_depend_on_a_tokens_neighbours(backend):
