@@ -1,0 +1,41 @@
+"""Train agents that are written with any framework, and optimise their prompts."""
+
+from importlib.util import find_spec
+
+_NEEDED = ("fastapi", "httpx", "jinja2", "opentelemetry", "psutil", "ray", "uvicorn")
+if _missing := [name for name in _NEEDED if find_spec(name) is None]:
+    raise ImportError(f"agents need {', '.join(_missing)}: install rlfuse[agents]")
+
+from rlfuse.agents._adapters import MessagesAdapter, TrajectoryAdapter  # noqa: E402
+from rlfuse.agents._algorithm import Algorithm, algo  # noqa: E402
+from rlfuse.agents._apo import APO  # noqa: E402
+from rlfuse.agents._baseline import Baseline  # noqa: E402
+from rlfuse.agents._command import Command  # noqa: E402
+from rlfuse.agents._emit import emit_reward, reward  # noqa: E402
+from rlfuse.agents._proxy import Proxy  # noqa: E402
+from rlfuse.agents._records import Rollout, RolloutConfig, Span  # noqa: E402
+from rlfuse.agents._resources import LLM, PromptTemplate  # noqa: E402
+from rlfuse.agents._rl import RL  # noqa: E402
+from rlfuse.agents._store import Store  # noqa: E402
+from rlfuse.agents._trainer import Trainer  # noqa: E402
+
+__all__ = [
+    "APO",
+    "LLM",
+    "RL",
+    "Algorithm",
+    "Baseline",
+    "Command",
+    "MessagesAdapter",
+    "PromptTemplate",
+    "Proxy",
+    "Rollout",
+    "RolloutConfig",
+    "Span",
+    "Store",
+    "Trainer",
+    "TrajectoryAdapter",
+    "algo",
+    "emit_reward",
+    "reward",
+]

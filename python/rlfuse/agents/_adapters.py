@@ -1,0 +1,187 @@
+"""Turn a rollout's spans into what an algorithm learns from."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from rlfuse.agents._checks import choice
+from rlfuse.agents._records import CHAT_SPAN, FINISHED, REWARD_SPAN, Rollout, Span
+from rlfuse.rollout._records import Segment, Trajectory
+
+Message = Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversations:
+    """A rollout as OpenAI messages. Calls that continue one another are one conversation."""
+
+    messages: tuple[tuple[Message, ...], ...]
+    reward: float  # NaN when missing
+    error: str | None  # why the rollout failed, or has no reward or no messages
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Turn:
+    """One answer of the model."""
+
+    messages: Sequence[Message]  # with the answer last
+    truncated: bool
+    prompt_ids: Sequence[int] | None
+    token_ids: Sequence[int] | None
+    logprobs: Sequence[float] | None
+
+
+class Adapter:
+    """Reads the newest attempt's calls to the main model, and its last reward.
+
+    `agents` is a regular expression that the whole name of a sub-agent must match for its calls
+    to count. `on_failure` is the reward of a rollout that fails or gives none: "missing" or "zero".
+    """
+
+    def __init__(self, *, agents: str | None = None, on_failure: str = "missing") -> None:
+        try:
+            self._agents = None if agents is None else re.compile(agents)
+        except re.error as error:
+            raise ValueError(f"agents must be a regular expression: {error}") from None
+        choice("on_failure", on_failure, ("missing", "zero"))
+        self._failure_reward = 0.0 if on_failure == "zero" else math.nan
+
+    def _read(
+        self, rollout: Rollout, spans: Sequence[Span]
+    ) -> tuple[list[_Turn], float, str | None]:
+        reward, error = verdict(rollout, spans)
+        calls = [span for span in _newest(rollout, spans) if span.name == CHAT_SPAN]
+        kept, lack = self._select(calls)
+        turns = [turn for span in kept for turn in _turns(span.attributes)]
+        return turns, self._failure_reward if reward is None else reward, error or lack
+
+    def _select(self, calls: Sequence[Span]) -> tuple[list[Span], str | None]:
+        if not calls:
+            return [], "the agent made no model call through the proxy"
+        if not (main := [span for span in calls if span.attributes["main"]]):
+            others = sorted({span.attributes["resource"] for span in calls})
+            return [], f"the agent never called main_llm, only {', '.join(others)}"
+        if not (chosen := [span for span in main if self._wants(span.attributes["agent"])]):
+            names = sorted({span.attributes["agent"] or "" for span in main})
+            assert self._agents is not None
+            return [], f"no sub-agent matches {self._agents.pattern!r}; the calls came from {names}"
+        answered = [span for span in chosen if span.error is None]
+        return answered, None if answered else f"every model call failed: {chosen[-1].error}"
+
+    def _wants(self, agent: str | None) -> bool:
+        return self._agents is None or bool(self._agents.fullmatch(agent or ""))
+
+
+class TrajectoryAdapter(Adapter):
+    __doc__ = Adapter.__doc__
+
+    def adapt(self, rollout: Rollout, spans: Sequence[Span]) -> Trajectory:
+        """Return the very tokens that were sampled. Without any, `.error` says why."""
+        turns, reward, error = self._read(rollout, spans)
+        segments = _segments(turns) if all(map(_has_tokens, turns)) else ()
+        if turns and not segments:
+            error = error or "the endpoint didn't return token ids with a log-prob each"
+        return Trajectory(
+            segments=segments,
+            text=str(turns[-1].messages[-1].get("content") or "") if turns else "",
+            reward=reward,
+            truncated=any(turn.truncated for turn in turns),
+            error=error,
+            metrics={"agent/calls": len(turns), "agent/segments": len(segments)},
+            transcript=tuple(message for talk in _conversations(turns) for message in talk),
+        )
+
+
+class MessagesAdapter(Adapter):
+    __doc__ = Adapter.__doc__
+
+    def adapt(self, rollout: Rollout, spans: Sequence[Span]) -> Conversations:
+        """Return what was said. If nothing was, `.error` says why."""
+        turns, reward, error = self._read(rollout, spans)
+        return Conversations(messages=_conversations(turns), reward=reward, error=error)
+
+
+def verdict(rollout: Rollout, spans: Sequence[Span]) -> tuple[float | None, str | None]:
+    """Return a rollout's reward, or why it has none."""
+    if rollout.status not in FINISHED:
+        return None, f"the rollout is still {rollout.status}"
+    if rollout.status != "succeeded":
+        cause = rollout.attempt.error if rollout.attempt else None
+        return None, cause or f"the rollout's status is {rollout.status}"
+    rewards = [span for span in _newest(rollout, spans) if span.name == REWARD_SPAN]
+    if not rewards:
+        return None, "the agent neither returned nor emitted a reward"
+    return rewards[-1].attributes["reward"], None
+
+
+def _newest(rollout: Rollout, spans: Sequence[Span]) -> list[Span]:
+    wanted = rollout.attempt.attempt_id if rollout.attempt else None
+    own = [span for span in spans if span.attempt_id == wanted]
+    return sorted(own, key=lambda span: span.sequence_id or 0)
+
+
+def _turns(call: Mapping[str, Any]) -> Iterator[_Turn]:
+    for answer in call["choices"]:
+        yield _Turn(
+            messages=(*call["messages"], answer["message"]),
+            truncated=answer["finish_reason"] == "length",
+            prompt_ids=call["prompt_token_ids"],
+            token_ids=answer["token_ids"],
+            logprobs=answer["logprobs"],
+        )
+
+
+def _has_tokens(turn: _Turn) -> bool:
+    return bool(turn.prompt_ids and turn.token_ids) and len(turn.token_ids or ()) == len(
+        turn.logprobs or ()
+    )
+
+
+def _segments(turns: Sequence[_Turn]) -> tuple[Segment, ...]:
+    """Each sampled token is sampled in exactly one segment, after the very tokens that it saw."""
+    segments: list[Segment] = []
+    for turn in turns:
+        prompt, answer = tuple(turn.prompt_ids or ()), tuple(turn.token_ids or ())
+        place = _longest_prefix([segment.tokens for segment in segments], prompt)
+        if place == len(segments):
+            segments.append(Segment(tokens=(), sampled=(), logprobs=()))
+        before = segments[place]
+        given = len(prompt) - len(before.tokens)
+        segments[place] = Segment(
+            tokens=prompt + answer,
+            sampled=before.sampled + (False,) * given + (True,) * len(answer),
+            logprobs=before.logprobs + (0.0,) * given + tuple(turn.logprobs or ()),
+        )
+    return tuple(segments)
+
+
+def _conversations(turns: Sequence[_Turn]) -> tuple[tuple[Message, ...], ...]:
+    talks: dict[int, tuple[Message, ...]] = {}
+    gists: dict[int, tuple[Any, ...]] = {}
+    for turn in turns:
+        gist = tuple(map(_gist, turn.messages))
+        place = _longest_prefix(list(gists.values()), gist[:-1])
+        talks[place], gists[place] = tuple(turn.messages), gist
+    return tuple(talks.values())
+
+
+def _longest_prefix(known: Sequence[tuple[Any, ...]], whole: tuple[Any, ...]) -> int:
+    """Return the index of the longest that `whole` begins with, or else the next free index."""
+    fitting = [index for index, part in enumerate(known) if whole[: len(part)] == part]
+    return max(fitting, key=lambda index: len(known[index]), default=len(known))
+
+
+def _gist(message: Message) -> tuple[Any, ...]:
+    """What frameworks keep of a message when they send it back."""
+    calls = []
+    for call in message.get("tool_calls") or ():
+        function = call.get("function") or {}
+        arguments = function.get("arguments")
+        with suppress(TypeError, ValueError, RecursionError):
+            arguments = json.loads(arguments)  # type: ignore[arg-type]
+        calls.append((function.get("name"), arguments))
+    return message["role"], message.get("content") or "", calls

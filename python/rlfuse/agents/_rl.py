@@ -1,0 +1,92 @@
+"""Train the model behind the proxy, on the loop that `rlfuse train` runs."""
+
+from dataclasses import fields, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from rlfuse.agents._adapters import MessagesAdapter
+from rlfuse.agents._algorithm import Algorithm, Dataset, block_on, required
+from rlfuse.agents._resources import LLM, MAIN_LLM
+
+if TYPE_CHECKING:
+    from rlfuse.train._settings import ConfigSource
+
+# The agent reads the tasks, writes the prompts, uses the tools and gives the rewards.
+_SECTIONS = ("model", "algorithm", "rollout", "train", "run", "log")
+_DATA_KEYS = ("val_size", "max_prompt_length", "chat_template_kwargs")
+_EMPTY_BATCHES = 2  # in a row, in which every rollout failed, before the run stops
+
+
+class RL(Algorithm):
+    """Train the resource `main_llm`. `fit` returns what `rlfuse.train.fit` does.
+
+    `config` is as for `rlfuse.train.fit`: a YAML file's path or a dict, with our keys or verl's.
+    """
+
+    _replaces = (MAIN_LLM,)
+
+    def __init__(self, config: "ConfigSource" = None) -> None:
+        # Workers import this package too, and have no use for the trainer.
+        from rlfuse.train._settings import build_config, read_settings
+
+        self._config = build_config(read_settings(config))
+        _check_keys(self._config, build_config({}))
+
+    def _prepare(self, train_dataset: Dataset | None, val_dataset: Dataset | None) -> None:
+        from rlfuse.agents._tasks import AgentTasks
+        from rlfuse.data._splits import hold_out
+        from rlfuse.rollout._checkpoint import context_length, load_tokenizer, locate_model
+        from rlfuse.train._run_folder import check_usable
+
+        if isinstance(self.adapter, MessagesAdapter):
+            raise TypeError("RL needs a TrajectoryAdapter, got a MessagesAdapter")
+        train = AgentTasks("train_dataset", required("train_dataset", train_dataset, self))
+        size = self._config.data.val_size
+        if val_dataset is None:
+            self._splits = hold_out(train, size)
+        else:
+            val = AgentTasks("val_dataset", required("val_dataset", val_dataset, self), size)
+            self._splits = train, val
+        check_usable(self._config)
+        path = locate_model(self._config.model.path)
+        self._context = context_length(path)
+        if load_tokenizer(path).chat_template is None:
+            raise ValueError(f"model.path: agents need a chat template, and {path} has none")
+
+    def run(self, train_dataset: Dataset | None, val_dataset: Dataset | None) -> Any:
+        from rlfuse.agents._engine import ChatFormat
+        from rlfuse.agents._policy import PolicyWorker
+        from rlfuse.agents._sessions import Sessions
+        from rlfuse.train._language._job import language_job
+        from rlfuse.train._run import run_job
+
+        config = self._config
+        resources = {**self.initial_resources, MAIN_LLM: LLM(model=config.model.path)}
+        published = block_on(self.store.add_resources(resources))
+        chat_format = ChatFormat(
+            context=self._context,
+            tool_format=self.proxy._tool_format,
+            max_prompt_tokens=config.data.max_prompt_length,
+            template_kwargs=config.data.chat_template_kwargs,
+        )
+        sessions = Sessions(self.store, published.resources_id, self.adapter)
+        with sessions.serving(self.proxy) as driver:
+            worker = partial(PolicyWorker, driver=driver, chat_format=chat_format)
+            job: Any = language_job(config, *self._splits, worker, judge="rewards from the agent")
+            return run_job(replace(job, plan=replace(job.plan, retries=_EMPTY_BATCHES)))
+
+
+def _check_keys(config: Any, default: Any) -> None:
+    if type(config) is not type(default):
+        raise ValueError("RL trains language models; env.id is for Gymnasium runs")
+    for section in fields(config):
+        if section.name in _SECTIONS:
+            continue
+        given, usual = getattr(config, section.name), getattr(default, section.name)
+        for key in fields(given):
+            applies = section.name == "data" and key.name in _DATA_KEYS
+            if not applies and getattr(given, key.name) != getattr(usual, key.name):
+                raise ValueError(
+                    f"{section.name}.{key.name} doesn't apply to RL: Trainer.fit takes the tasks, "
+                    "and the agent brings its own prompts, tools and rewards"
+                )

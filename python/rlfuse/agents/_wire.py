@@ -1,0 +1,142 @@
+"""OpenAI's chat protocol, as far as the proxy reads it. Other fields pass through."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError
+
+_LIMITS = ("max_tokens", "max_completion_tokens")
+
+
+class Refusal(Exception):
+    """An error for the agent, with its HTTP status."""
+
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(status, message, code)
+        self.status, self.message, self.code = status, message, code
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class _Open(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True)
+
+
+class Function(_Open):
+    name: str
+    arguments: Any = None
+
+
+class ToolCall(_Open):
+    function: Function | None = None
+
+
+class Message(_Open):
+    role: str
+    content: str | list[dict[str, Any]] | None = None
+    tool_calls: list[ToolCall] | None = None
+
+
+_Stop = Annotated[str, Field(max_length=1000)]
+
+
+class ChatRequest(_Open):
+    model: str = ""
+    messages: list[Message] = Field(min_length=1)
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Any = None
+    temperature: float | None = Field(None, ge=0, allow_inf_nan=False)
+    top_p: float | None = Field(None, ge=0, le=1)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
+    n: int | None = Field(None, ge=1, le=128)
+    seed: int | None = None
+    logprobs: bool | None = None
+    return_token_ids: bool | None = None
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+    user: str | None = None
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "ChatRequest":
+        given = {name: value for name, value in self.plain().items() if value is not None}
+        if any(name in given for name in _LIMITS):
+            defaults = {name: value for name, value in defaults.items() if name not in _LIMITS}
+        return parse(ChatRequest, json.dumps({**defaults, **given}))
+
+
+class TokenLogprob(_Open):
+    logprob: float
+
+
+class Logprobs(_Open):
+    content: list[TokenLogprob] | None = None
+
+
+class Choice(_Open):
+    message: Message
+    finish_reason: str | None = None
+    logprobs: Logprobs | None = None
+    token_ids: list[int] | None = None
+
+
+class ChatAnswer(_Open):
+    """Token ids lie where vLLM puts them."""
+
+    choices: list[Choice] = Field(min_length=1)
+    prompt_token_ids: list[int] | None = None
+
+    def as_asked(self, request: ChatRequest) -> dict[str, Any]:
+        """Leave out what only the proxy asked for."""
+        answer = self.plain()
+        for choice in answer["choices"]:
+            if not request.logprobs:
+                choice["logprobs"] = None
+            if not request.return_token_ids:
+                choice.pop("token_ids", None)
+        if not request.return_token_ids:
+            answer.pop("prompt_token_ids", None)
+        return answer
+
+
+class RewardReport(BaseModel):
+    reward: Annotated[float, Field(strict=True, allow_inf_nan=False)] | StrictBool
+
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+def parse(model: type[_Model], body: str | bytes) -> _Model:
+    try:
+        return model.model_validate_json(body)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "the body"
+        raise Refusal(400, f"{place}: {first['msg']}") from None
+
+
+def events(answer: Mapping[str, Any], request: ChatRequest) -> Iterator[str]:
+    """A finished answer as a stream of server-sent events."""
+    head = {name: value for name, value in answer.items() if name not in ("choices", "usage")}
+    head["object"] = "chat.completion.chunk"
+    chunks: list[dict[str, Any]] = []
+    for index, choice in enumerate(answer["choices"]):
+        delta = dict(choice["message"])
+        if calls := delta.pop("tool_calls", None):
+            delta["tool_calls"] = [{**call, "index": place} for place, call in enumerate(calls)]
+        rest = {name: value for name, value in choice.items() if name != "message"}
+        last = {"index": index, "delta": {}, "finish_reason": choice.get("finish_reason")}
+        chunks.append(
+            {"choices": [{**rest, "index": index, "delta": delta, "finish_reason": None}]}
+        )
+        chunks.append({"choices": [last]})
+    if (request.stream_options or {}).get("include_usage"):
+        chunks.append({"choices": [], "usage": answer.get("usage")})
+    for chunk in chunks:
+        yield f"data: {json.dumps({**head, **chunk})}\n\n"
+    yield "data: [DONE]\n\n"
