@@ -1,8 +1,8 @@
 """Hand the store's queue to the workers, and replace those that are lost."""
 
 import asyncio
-import sys
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+import time
+from collections.abc import AsyncIterator, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,9 +13,8 @@ from rlfuse.agents._agent import Assignment, Outcome
 from rlfuse.agents._proxy import Proxy
 from rlfuse.agents._records import Rollout
 from rlfuse.agents._store import Store, pauses
-from rlfuse.agents._worker import Worker, WorkerLost
+from rlfuse.agents._worker_handle import Launch, WorkerHandle, WorkerLost
 
-_START_SECONDS = 600
 _STOP_SECONDS = 60
 _CHECK_SECONDS = 0.25
 
@@ -25,10 +24,10 @@ class Dispatcher:
     store: Store
     proxy: Proxy
     agent: bytes
-    make_worker: Callable[[], Worker]
+    launch: Launch
     n_workers: int
     concurrency: int
-    _workers: list[Worker] = field(default_factory=list)
+    _workers: list[WorkerHandle] = field(default_factory=list)
     _polling: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @asynccontextmanager
@@ -52,16 +51,12 @@ class Dispatcher:
         except Exception as error:  # the algorithm would wait for ever
             self.store._breakdown = error
 
-    async def _add_worker(self) -> Worker:
-        self._workers.append(worker := self.make_worker())
-        try:
-            await asyncio.wait_for(worker.start(self.agent, sys.path), _START_SECONDS)
-        except (TimeoutError, WorkerLost) as error:
-            cause = str(error) or f"it took over {_START_SECONDS} s"
-            raise RuntimeError(f"a worker couldn't start: {cause}") from error
+    async def _add_worker(self) -> WorkerHandle:
+        self._workers.append(worker := WorkerHandle())
+        await worker.start(self.launch, self.agent, self.proxy)
         return worker
 
-    async def _keep_busy(self, worker: Worker) -> None:
+    async def _keep_busy(self, worker: WorkerHandle) -> None:
         while True:
             with suppress(WorkerLost):
                 await _together(self._take_attempts(worker) for _ in range(self.concurrency))
@@ -69,7 +64,7 @@ class Dispatcher:
             self._workers.remove(worker)
             worker = await self._add_worker()
 
-    async def _take_attempts(self, worker: Worker) -> None:
+    async def _take_attempts(self, worker: WorkerHandle) -> None:
         while True:
             rollout = await self._next()
             assert rollout.attempt is not None
@@ -89,19 +84,17 @@ class Dispatcher:
                 await asyncio.sleep(next(pause))
             return rollout
 
-    async def _run(self, worker: Worker, assignment: Assignment) -> Outcome:
+    async def _run(self, worker: WorkerHandle, assignment: Assignment) -> Outcome:
         """The store decides when an attempt is over: by a time limit, or a cancellation."""
-        running = asyncio.create_task(worker.run(assignment))
-        try:
-            while not (await asyncio.wait([running], timeout=_CHECK_SECONDS))[0]:
+        outcome, patience = worker.run(assignment), None
+        while not (await asyncio.wait([outcome], timeout=_CHECK_SECONDS))[0]:
+            if patience is None:
                 if assignment.attempt_id not in self.store._active_attempts().values():
-                    await asyncio.wait_for(worker.stop(assignment.attempt_id), _STOP_SECONDS)
-            return running.result()
-        except TimeoutError:
-            raise WorkerLost(f"it didn't answer for {_STOP_SECONDS} s") from None
-        finally:
-            if not running.done():
-                await _cancel([running])
+                    worker.stop(assignment.attempt_id)
+                    patience = time.monotonic() + _STOP_SECONDS
+            elif time.monotonic() > patience:
+                raise WorkerLost(f"it didn't answer for {_STOP_SECONDS} s")
+        return outcome.result()
 
 
 async def _together(jobs: Iterable[Coroutine[Any, Any, Any]]) -> None:

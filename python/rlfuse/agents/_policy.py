@@ -5,20 +5,14 @@ samples what it is asked to until the groups come back.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from multiprocessing.connection import Client
 from typing import Any
 
 from rlfuse.agents._engine import Call, ChatEngine, ChatFormat
+from rlfuse.agents._link import Address
 from rlfuse.rollout._engines import SamplingWorker
 from rlfuse.rollout._records import Group, Request, Sampler
-
-
-@dataclass(frozen=True, kw_only=True)
-class Address:
-    host: str
-    port: int
-    secret: bytes = field(repr=False)  # both ends prove that they have it before any unpickling
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from rlfuse.agents._adapters import Conversations
 from rlfuse.agents._resources import PromptTemplate
 
 MAX_PROMPT_CHARS = 50_000
+_MAX_BRACES = 1000  # the search for tags is quadratic in unclosed ones
 _TRIAL_CHARS = 3000  # of each rollout, so that a batch fits a small model's context
 
 _CRITIC = """\
@@ -40,7 +41,7 @@ Here is a prompt template, and a review of how it performed.
 Write a better template that acts on the review and still suits any task of this kind.{keep} \
 Reply with the new template alone."""
 
-_JINJA_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}|\{\{|\{%", re.DOTALL)
+_JINJA_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}|\{#.*?#\}|\{[{%#]", re.DOTALL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,7 +117,9 @@ def _mended_f_string(text: str, fields: Sequence[str]) -> str:
 def _checked_jinja(text: str, fields: Sequence[str]) -> str:
     from jinja2 import Environment, TemplateSyntaxError
 
-    tags = set(_JINJA_TAG.findall(text)) if text.count("{") < 2000 else {"too many"}
+    if text.count("{") > _MAX_BRACES:
+        raise ValueError(f"the rewrite has more than {_MAX_BRACES} braces")
+    tags = _JINJA_TAG.findall(text)
     if changed := {"".join(tag.split()) for tag in tags} ^ {"".join(f.split()) for f in fields}:
         raise ValueError(f"the rewrite adds or drops {', '.join(sorted(changed))[:200]}")
     try:

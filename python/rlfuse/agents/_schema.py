@@ -3,6 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -98,12 +99,17 @@ def rollout_from(row: sqlite3.Row, attempt: Attempt | None) -> Rollout:
         status=row["status"],
         resources_id=row["resources_id"],
         resources_version=row["resources_version"],
-        config=RolloutConfig(**json.loads(row["config"])),
+        config=_config_from(row["config"]),
         metadata=json.loads(row["metadata"]),
         start_time=row["start_time"],
         end_time=row["end_time"],
         attempt=attempt,
     )
+
+
+@lru_cache(maxsize=16)
+def _config_from(text: str) -> RolloutConfig:
+    return RolloutConfig(**json.loads(text))
 
 
 def span_body(span: Span) -> str:

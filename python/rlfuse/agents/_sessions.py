@@ -15,7 +15,8 @@ from typing import Any
 from rlfuse._user_code import describe_error
 from rlfuse.agents._batching import CallQueue
 from rlfuse.agents._engine import Call
-from rlfuse.agents._policy import Address, Calls
+from rlfuse.agents._link import SECRET_BYTES, Address
+from rlfuse.agents._policy import Calls
 from rlfuse.agents._proxy import Proxy
 from rlfuse.agents._records import Rollout
 from rlfuse.agents._store import Store
@@ -46,7 +47,7 @@ class Sessions:
         self._store = store
         self._resources_id = resources_id
         self._adapter = adapter
-        self._secret = secrets.token_bytes(32)
+        self._secret = secrets.token_bytes(SECRET_BYTES)
         self._seats: dict[str, _Seat] = {}
         self._seating = threading.Lock()  # a rollout has its seat before its agent can call
         self._open: dict[socket.socket, threading.Thread] = {}

@@ -103,7 +103,7 @@ class Trainer:
         from rlfuse.agents._ray_workers import ray_workers
 
         with (
-            ray_workers(self._concurrency, this_node=self._proxy._loopback) as make_worker,
+            ray_workers(this_node=self._proxy._loopback) as launch,
             start_blocking_portal() as portal,
             portal.wrap_async_context_manager(self._proxy._serving(store, resources)),
         ):
@@ -111,7 +111,7 @@ class Trainer:
                 store=store,
                 proxy=self._proxy,
                 agent=agent,
-                make_worker=make_worker,
+                launch=launch,
                 n_workers=self._n_workers,
                 concurrency=self._concurrency,
             )

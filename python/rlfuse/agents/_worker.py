@@ -1,51 +1,56 @@
-"""A worker: it holds the agent, and runs each attempt in one of its slots."""
+"""A worker: it holds the agent, and runs each attempt that it is sent in one of its slots."""
 
+import asyncio
 import pickle
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any, Protocol
+from contextlib import closing, suppress
+from typing import Any
 
 from rlfuse._user_code import describe_error
 from rlfuse.agents._agent import Assignment, Outcome
 from rlfuse.agents._command import Command
+from rlfuse.agents._link import Address, receive, send
 from rlfuse.agents._slot import Slot
 
 
-class WorkerLost(Exception):
-    """The worker itself died or stopped answering."""
+async def work(driver: Address, agent: bytes, paths: Sequence[str]) -> None:
+    """Serve until the driver hangs up. The agent is pickled, and its modules may lie in `paths`.
+
+    The driver sends assignments, and the ids of attempts to stop. Each gets one outcome back.
+    """
+    slots = _Slots(_load(agent, paths))
+    reader, writer = await asyncio.open_connection(driver.host, driver.port)
+    writer.write(driver.secret)
+
+    async def run(assignment: Assignment) -> None:
+        send(writer, (assignment.attempt_id, await slots.run(assignment)))
+
+    with closing(writer), closing(slots):
+        async with asyncio.TaskGroup() as attempts:
+            with suppress(EOFError, OSError):
+                while True:
+                    if isinstance(message := await receive(reader), str):
+                        slots.stop(message)
+                    else:
+                        attempts.create_task(run(message))
+            slots.close()
 
 
-class Worker(Protocol):
-    async def start(self, agent: bytes, paths: Sequence[str]) -> None:
-        """Load the pickled agent, whose modules may lie in `paths`."""
-
-    async def run(self, assignment: Assignment) -> Outcome:
-        """Run an attempt, beside any others."""
-
-    async def stop(self, attempt_id: str) -> None:
-        """Kill an attempt's processes, if it is running."""
-
-    async def close(self) -> None:
-        """Kill every process."""
-
-
-class SlotWorker:
-    def __init__(self) -> None:
-        self._agent: Any = None
+class _Slots:
+    def __init__(self, agent: Any) -> None:
+        self._agent = agent
         self._idle: list[Slot] = []
         self._busy: dict[str, Slot] = {}
-
-    async def start(self, agent: bytes, paths: Sequence[str]) -> None:
-        sys.path += [path for path in paths if path not in sys.path]
-        try:
-            self._agent = pickle.loads(agent)
-        except Exception as error:
-            raise ValueError(f"a worker can't load the agent: {describe_error(error)}") from None
-        _import_lazy_modules()
+        self._closed = False
 
     async def run(self, assignment: Assignment) -> Outcome:
-        slot = self._busy[assignment.attempt_id] = self._free_slot()
+        if self._closed:
+            return Outcome(error="its worker was shut down")
+        try:
+            slot = self._busy[assignment.attempt_id] = self._free_slot()
+        except OSError as error:
+            return Outcome(error=f"no process could be started for the agent: {error}")
         reusable = False
         try:
             outcome = await slot.run(assignment)
@@ -59,11 +64,12 @@ class SlotWorker:
             else:
                 slot.close()
 
-    async def stop(self, attempt_id: str) -> None:
+    def stop(self, attempt_id: str) -> None:
         if slot := self._busy.get(attempt_id):
             slot.kill()
 
-    async def close(self) -> None:
+    def close(self) -> None:
+        self._closed = True
         for slot in self._busy.values():
             slot.kill()
         while self._idle:
@@ -77,8 +83,13 @@ class SlotWorker:
         return Slot(self._agent)
 
 
-def _import_lazy_modules() -> None:
-    """`openai` imports most of itself at the first call, which every slot would repeat."""
-    if "openai" in sys.modules:
+def _load(agent: bytes, paths: Sequence[str]) -> Any:
+    sys.path += [path for path in paths if path not in sys.path]
+    try:
+        loaded = pickle.loads(agent)
+    except Exception as error:
+        raise ValueError(f"a worker can't load the agent: {describe_error(error)}") from None
+    if "openai" in sys.modules:  # it imports most of itself at the first call, in every slot
         with suppress(ImportError):
             __import__("openai.resources.chat")
+    return loaded

@@ -1,0 +1,49 @@
+"""What needs real Ray workers. The tests share one Ray."""
+
+import os
+import re
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from support.agents import is_gone, rewards_of, run_tasks, wait_until
+
+from rlfuse.agents import RolloutConfig
+from rlfuse.train._cluster import ray_cluster
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ray():
+    with ray_cluster():
+        yield
+
+
+def test_the_manuals_algorithm_runs(capsys):
+    page = (Path(__file__).parents[2] / "docs/agents.md").read_text()
+    sample = next(code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "@algo" in code)
+    exec(compile(sample, "agents.md", "exec"), {"__name__": "sample"})
+    assert re.search(r"succeeded \[Span\(.*'reward': 1.0", capsys.readouterr().out)
+
+
+def test_hangs_crashes_and_a_lost_worker_cost_nothing_else(tmp_path):
+    def agent(task, resources, rollout):
+        if task == "crash":
+            os.abort()
+        if task in ("hang", "orphan") and rollout.attempt.sequence_id == 1:
+            (tmp_path / task).write_text(str(os.getpid()))
+            if task == "orphan":
+                os.kill(os.getppid(), signal.SIGKILL)  # its Ray worker
+            time.sleep(600)
+        return os.getppid()
+
+    tasks = ["before", "crash", "hang", "between", "orphan", "after"]
+    done = run_tasks(agent, tasks, {"hang": RolloutConfig(timeout_seconds=3)})
+    before, crash, hang, between, orphan, after = (rollout.attempt for rollout, _ in done)
+    assert (crash.error, hang.status) == ("the agent's process was ended by signal 6", "timeout")
+    assert {one.status for one in (before, between, orphan, after)} == {"succeeded"}
+    assert orphan.sequence_id == 2  # though max_attempts is 1
+    workers = [int(pid) for _, spans in done for pid in rewards_of(spans)]
+    assert workers[0] == workers[1] != workers[2] == workers[3] != os.getpid()
+    for pid in [*workers, *(int(path.read_text()) for path in tmp_path.iterdir())]:
+        wait_until(lambda pid=pid: is_gone(pid))
