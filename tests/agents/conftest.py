@@ -2,11 +2,11 @@ import functools
 import inspect
 
 import pytest
-from support.agents import without_ray
-from support.tiny_models import save_checkpoint
 
 from rlfuse.agents import Store
 from rlfuse.agents._algorithm import block_on
+from support.agents import without_ray
+from support.tiny_models import save_checkpoint
 
 
 @pytest.hookimpl(tryfirst=True)

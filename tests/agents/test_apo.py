@@ -6,11 +6,11 @@ import re
 import time
 
 import pytest
-from support.agents import ask, scripted_endpoint
 
 from rlfuse.agents import APO, LLM, PromptTemplate, Trainer
 from rlfuse.agents._algorithm import block_on
 from rlfuse.agents._rewriting import revised
+from support.agents import ask, scripted_endpoint
 
 pytestmark = pytest.mark.usefixtures("local_workers")
 
@@ -54,7 +54,9 @@ def test_the_beam_climbs_and_keeps_its_best(store):
 
     def edit(level):
         number = next(counter)
-        return f"<template>level {level + (1, -5)[number % 2]}, take {number}: {{question}}</template>"
+        return (
+            f"<template>level {level + (1, -5)[number % 2]}, take {number}: {{question}}</template>"
+        )
 
     options = {"beam_width": 1, "branch_factor": 2, "beam_rounds": 3, "diversity_temperature": 0.6}
     options |= {"gradient_batch_size": 2, "val_batch_size": 3}
@@ -69,7 +71,10 @@ def test_the_beam_climbs_and_keeps_its_best(store):
         assert child.batch_score == level_of(child.prompt.template)
     critic = next(body for body in requests if body["model"] == "critic")
     text = critic["messages"][0]["content"]
-    assert len(re.findall(r'reward="0">\ntask: (\d)\nuser: level 0: q\1\nassistant: my answer', text)) == 2
+    assert (
+        len(re.findall(r'reward="0">\ntask: (\d)\nuser: level 0: q\1\nassistant: my answer', text))
+        == 2
+    )
     editor = next(body for body in requests if body["model"] == "editor")
     assert "too vague at level 0" in editor["messages"][0]["content"]
     assert critic["temperature"] == editor["temperature"] == 0.6
@@ -158,7 +163,20 @@ def test_a_rewrite_keeps_its_placeholders_and_gains_none(answer, filled):
 
 def test_any_answer_gives_a_usable_template_or_is_refused():
     generator = random.Random(0)
-    parts = ["{", "}", "{q}", "{{ q }}", "{{ 6*7 }}", "{% if q %}", "{#", "#}", "%}", "a", "\n", "```"]
+    parts = [
+        "{",
+        "}",
+        "{q}",
+        "{{ q }}",
+        "{{ 6*7 }}",
+        "{% if q %}",
+        "{#",
+        "#}",
+        "%}",
+        "a",
+        "\n",
+        "```",
+    ]
     for seed in (PromptTemplate(template="{q}"), PromptTemplate(template="{{q}}", engine="jinja")):
         usable = 0
         for _ in range(500):

@@ -71,7 +71,11 @@ def test_an_autogen_agent_with_an_mcp_tool_yields_trainable_trajectories(autogen
         spans = [block_on(store.query_spans(one.rollout_id)) for one in rollouts]
     trajectories = list(map(TrajectoryAdapter().adapt, rollouts, spans))
     [metrics] = metrics_of(result.run_dir)
-    print(metrics, *((one.reward, len(one.segments), one.transcript[9:]) for one in trajectories), sep="\n")
+    print(
+        metrics,
+        *((one.reward, len(one.segments), one.transcript[9:]) for one in trajectories),
+        sep="\n",
+    )
 
     assert [one.error for one in trajectories] == [None] * 8
     calculated = [

@@ -7,10 +7,10 @@ import time
 from pathlib import Path
 
 import pytest
-from support.agents import is_gone, rewards_of, run_tasks, wait_until
 
 from rlfuse.agents import RolloutConfig
 from rlfuse.train._cluster import ray_cluster
+from support.agents import is_gone, rewards_of, run_tasks, wait_until
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -21,7 +21,9 @@ def ray():
 
 def test_the_manuals_algorithm_runs(capsys):
     page = (Path(__file__).parents[2] / "docs/agents.md").read_text()
-    sample = next(code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "@algo" in code)
+    sample = next(
+        code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "@algo" in code
+    )
     exec(compile(sample, "agents.md", "exec"), {"__name__": "sample"})
     assert re.search(r"succeeded \[Span\(.*'reward': 1.0", capsys.readouterr().out)
 

@@ -14,8 +14,6 @@ from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExport
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from support.agents import completion, post, scripted_endpoint, served, wait_until
-from support.tiny_models import tiny_model, tiny_tokenizer
 
 from rlfuse.agents import LLM, MessagesAdapter, Proxy, TrajectoryAdapter
 from rlfuse.agents._algorithm import block_on
@@ -24,6 +22,8 @@ from rlfuse.agents._otel import spans_from_otlp
 from rlfuse.agents._wire import ChatRequest, Refusal, parse
 from rlfuse.rollout._records import Completion, Sampling
 from rlfuse.rollout._sampler import TransformersSampler
+from support.agents import completion, post, scripted_endpoint, served, wait_until
+from support.tiny_models import tiny_model, tiny_tokenizer
 
 HELLO = [{"role": "user", "content": "hello"}]
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
@@ -234,7 +234,10 @@ def test_bad_requests_are_refused_with_their_cause(server, attempt):
         (post(f"{url}/embeddings", {}), 404, "/chat/completions"),
         (post(url.replace("/at-", "/at-0") + "/reward", {"reward": 1}), 404, "no attempt"),
     ]:
-        assert (response.status_code, message in response.json()["error"]["message"]) == (status, True)
+        assert (response.status_code, message in response.json()["error"]["message"]) == (
+            status,
+            True,
+        )
     packed = {"content": gzip.compress(b" " * 10**6), "headers": {"Content-Encoding": "gzip"}}
     assert httpx.post(f"{url}/traces", **packed).status_code == 413
     assert chat(attempt).status_code == 200
@@ -295,7 +298,11 @@ def test_damaged_bodies_are_read_or_refused():
     traced(memory := InMemorySpanExporter())
     traces = encode_spans(memory.get_finished_spans()).SerializeToString()
     calls = [{"function": {"name": "add", "arguments": "{}"}}]
-    messages = [*HELLO, {"role": "assistant", "tool_calls": calls}, {"role": "tool", "content": "1"}]
+    messages = [
+        *HELLO,
+        {"role": "assistant", "tool_calls": calls},
+        {"role": "tool", "content": "1"},
+    ]
     request = json.dumps({"messages": messages, "tools": TOOLS, "max_tokens": 1}).encode()
     sampler = TransformersSampler(tiny_model(), tiny_tokenizer(), 8)
     sampler.sample = lambda prompts, _: [[Completion([5], [-1.0])] for _ in prompts]

@@ -7,14 +7,14 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client
 
 import pytest
-from support.agents import ask, post, wait_until
-from support.in_process import run_here
 
 from rlfuse.agents import LLM, RL, MessagesAdapter, Trainer, TrajectoryAdapter
 from rlfuse.agents._algorithm import block_on
 from rlfuse.agents._engine import ChatEngine
 from rlfuse.agents._policy import PolicyWorker
 from rlfuse.rollout._records import Request
+from support.agents import ask, post, wait_until
+from support.in_process import run_here
 
 pytestmark = pytest.mark.usefixtures("local_workers")
 
@@ -118,7 +118,9 @@ def test_a_lost_rollout_worker_takes_its_rollouts_with_it(train, store, monkeypa
 
         opened = []
         with monkeypatch.context() as patch:
-            patch.setattr(PolicyWorker, "_connect", lambda w: opened.append(connect(w)) or opened[0])
+            patch.setattr(
+                PolicyWorker, "_connect", lambda w: opened.append(connect(w)) or opened[0]
+            )
             patch.setattr(ChatEngine, "answer", die)
             with pytest.raises(MemoryError):
                 worker.rollout(requests)
@@ -127,7 +129,9 @@ def test_a_lost_rollout_worker_takes_its_rollouts_with_it(train, store, monkeypa
             Client((worker._driver.host, worker._driver.port), authkey=b"wrong")
         return worker.rollout(requests)
 
-    [group] = train(lambda task, r: letters(ask(r, task["text"])), run_job=lose_it_once, store=store)
+    [group] = train(
+        lambda task, r: letters(ask(r, task["text"])), run_job=lose_it_once, store=store
+    )
     assert [(one.error, len(one.segments)) for one in group.trajectories] == [(None, 1)] * 2
 
 

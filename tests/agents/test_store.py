@@ -139,7 +139,7 @@ async def test_a_rollout_keeps_the_resources_that_it_was_queued_with(store):
 
 
 async def test_text_stays_text(store):
-    text = "'); DROP TABLE rollouts; -- \0 \"%s\" {} ü"
+    text = '\'); DROP TABLE rollouts; -- \0 "%s" {} ü'
     await store.update_resources(text, {text: text})
     await store.enqueue_rollout(text, resources_id=text, metadata={text: text})
     taken = await store.dequeue_rollout()
@@ -210,7 +210,7 @@ def test_what_was_acknowledged_survives_kill_9(tmp_path):
     async def read(store):
         done = await store.wait_for_rollouts(rollout_ids=acknowledged, timeout=0)
         assert [one.status for one in done] == ["succeeded"] * len(acknowledged)
-        assert all([len(await store.query_spans(one)) == 1 for one in acknowledged])  # noqa: C419
+        assert all([len(await store.query_spans(one)) == 1 for one in acknowledged])
 
     with Store(path) as store:
         assert store._db.execute("PRAGMA integrity_check").fetchone()[0] == "ok"

@@ -11,14 +11,6 @@ import time
 
 import numpy as np
 import pytest
-from support.agents import (
-    ask,
-    is_gone,
-    rewards_of,
-    run_tasks,
-    scripted_endpoint,
-    wait_until,
-)
 
 from rlfuse.agents import (
     LLM,
@@ -34,6 +26,14 @@ from rlfuse.agents import (
     algo,
     emit_reward,
     reward,
+)
+from support.agents import (
+    ask,
+    is_gone,
+    rewards_of,
+    run_tasks,
+    scripted_endpoint,
+    wait_until,
 )
 
 pytestmark = pytest.mark.usefixtures("local_workers")
@@ -81,7 +81,10 @@ class Callable:
 )
 def test_every_shape_of_agent_gives_its_reward(agent):
     done = run_tasks(agent, [1, 2], initial_resources={"factor": 3}, proxy=Proxy(api_key="k"))
-    assert [(one.attempt.error, rewards_of(spans)[-1]) for one, spans in done] == [(None, 3), (None, 6)]
+    assert [(one.attempt.error, rewards_of(spans)[-1]) for one, spans in done] == [
+        (None, 3),
+        (None, 6),
+    ]
 
 
 def test_emitting_outside_a_rollout_only_checks_the_value():
@@ -307,7 +310,11 @@ def test_mistakes_are_named_before_anything_starts():
 
 @pytest.mark.parametrize(
     ("verbosity", "line"),
-    [("none", None), ("keys", "  rlfuse.reward(reward)"), ("key_values", "  rlfuse.reward(reward=4.0)")],
+    [
+        ("none", None),
+        ("keys", "  rlfuse.reward(reward)"),
+        ("key_values", "  rlfuse.reward(reward=4.0)"),
+    ],
 )
 def test_baseline_runs_every_task_each_epoch_and_prints_it(capsys, verbosity, line):
     baseline = Baseline(n_epochs=2, train_split=0.75, span_verbosity=verbosity)

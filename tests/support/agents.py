@@ -13,12 +13,12 @@ from anyio.from_thread import start_blocking_portal
 
 from rlfuse.agents import Proxy, Store, Trainer, algo
 from rlfuse.agents._algorithm import block_on
-from rlfuse.agents._worker import SlotWorker
+from rlfuse.agents._worker import work
 
 
 def without_ray():
     """The real workers and their forked slots, held by this process instead of Ray actors."""
-    return patch("rlfuse.agents._ray_workers.ray_workers", lambda *_, **__: nullcontext(SlotWorker))
+    return patch("rlfuse.agents._ray_workers.ray_workers", lambda **_: nullcontext(work))
 
 
 def run_tasks(agent, tasks, configs=None, **options):
