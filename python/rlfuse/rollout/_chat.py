@@ -6,11 +6,11 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from rlfuse.rollout._tool_calls import ToolCall, write_call
+from rlfuse.rollout._tool_calls import FORMATS, ToolCall, write_call
 
 Message = Mapping[str, Any]
 
-_TOOL_PROMPT = "You can call these tools:\n{tools}\nTo call one, write: "
+_TOOL_PROMPT = "You can call these tools:\n{tools}"
 _EXAMPLE_CALL = ToolCall("TOOL", {"ARGUMENT": "VALUE"})
 
 
@@ -30,10 +30,11 @@ class Chat:
         tool_prompt: str | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        if tokenizer.chat_template is None:
-            raise ValueError("model.path: several turns need a tokenizer with a chat template")
         self._tokenizer = tokenizer
         self._kwargs = dict(template_kwargs or {})
+        if self._kwargs.get("chat_template", tokenizer.chat_template) is None:
+            raise ValueError("model.path: several turns need a tokenizer with a chat template")
+        self._added = dict(tokenizer.added_tokens_decoder)
         self._tool_format = tool_format
         self._introduction = ""
         self._native = bool(tools) and tool_prompt is None and self._shows(tools)
@@ -41,7 +42,8 @@ class Chat:
             self._kwargs["tools"] = list(tools)
         elif tools:
             if tool_prompt is None:
-                tool_prompt = _TOOL_PROMPT + write_call(_EXAMPLE_CALL, tool_format)
+                example = f"\nTo call one, write: {write_call(_EXAMPLE_CALL, tool_format)}"
+                tool_prompt = _TOOL_PROMPT + (example if tool_format in FORMATS else "")
             schemas = (json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
             self._introduction = tool_prompt.replace("{tools}", "\n".join(schemas))
 
@@ -65,14 +67,18 @@ class Chat:
         if not found:
             raise ValueError("the model's chat template leaves out the assistant's last turn")
         tokens = self._encode(rest)
-        if sampled and sampled[-1] in tokens and self._is_added(sampled[-1]):
+        if sampled and sampled[-1] in tokens and sampled[-1] in self._added:
             end = tokens.index(sampled[-1])
             if not self._tokenizer.decode(tokens[:end]).strip():
                 return tokens[end + 1 :]  # the model closed its turn itself
         return tokens
 
-    def _is_added(self, token: int) -> bool:
-        return token in self._tokenizer.added_tokens_decoder
+    def as_plain_text(self, text: str) -> str:
+        """Break up the names of special tokens, so that an observation can't end its own turn."""
+        for token in self._added.values():
+            if token.special and len(name := token.content) > 1:
+                text = text.replace(name, f"{name[0]} {name[1:]}")
+        return text
 
     def _shows(self, tools: Sequence[Mapping[str, Any]]) -> bool:
         probe = [{"role": "user", "content": "?"}]

@@ -1,11 +1,14 @@
 """The sections of a language model's config. The defaults are the arithmetic demo."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from rlfuse.data._config import DataConfig
 from rlfuse.rewards._config import RewardConfig
 from rlfuse.rollout._config import RolloutConfig
+from rlfuse.rollout._episodes._config import EpisodeConfig
 from rlfuse.rollout._model_config import ModelConfig
+from rlfuse.rollout._tools._config import ToolsConfig
+from rlfuse.rollout.environments._config import EnvConfig
 from rlfuse.train._learning._algorithm_config import AlgorithmConfig
 from rlfuse.train._learning._config import TrainConfig
 from rlfuse.train._loop_config import RunConfig
@@ -19,6 +22,35 @@ class Config:
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    env: EnvConfig = field(default_factory=EnvConfig)
+    tools: ToolsConfig = field(default_factory=ToolsConfig)
+    episode: EpisodeConfig = field(default_factory=EpisodeConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     run: RunConfig = field(default_factory=RunConfig)
     log: LogConfig = field(default_factory=LogConfig)
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.env.name or self.tools.command)
+
+    def resolve(self) -> None:
+        if self.env.name and self.tools.command:
+            raise ValueError("env.name and tools.command can't both be set")
+        if not self.env.name:
+            self.refuse("env", "only with env.name")
+        if not self.tools.command:
+            self.refuse("tools", "only with tools.command")
+        if not self.has_episodes:
+            self.refuse("episode", "only with env.name or tools.command")
+        if self.episode.placement != EpisodeConfig.placement and self.algorithm.advantage != "gae":
+            raise ValueError(
+                "episode.placement applies only with a critic, as in ppo: "
+                f"{self.algorithm.name} credits an episode as a whole"
+            )
+
+    def refuse(self, name: str, when: str) -> None:
+        """Raise if a key of this section isn't at its default."""
+        section = getattr(self, name)
+        for key in fields(section):
+            if getattr(section, key.name) != getattr(type(section)(), key.name):
+                raise ValueError(f"{name}.{key.name} applies {when}")

@@ -10,6 +10,7 @@ from rlfuse.rewards._lookup import RewardFunction
 from rlfuse.rollout._records import Group, Request, RolloutWorker, Sampler
 from rlfuse.rollout._reward import Reward, make_reward
 from rlfuse.train._language._config import Config
+from rlfuse.train._language._episodic import episodic_job
 from rlfuse.train._language._job import ANSWER_TOKENS, language_job
 from rlfuse.train._records import Job
 
@@ -24,6 +25,8 @@ def scored_job(
     reward: RewardFunction | None = None,
 ) -> Job[Request, Group]:
     train, val = load_splits(config.data, train_data, val_data)
+    if config.has_episodes:
+        return episodic_job(config, train, val, reward)
     scorer = make_reward(config.reward, train, val, reward)
     if config.rollout.max_new_tokens is None:
         sums = train[0].source == val[0].source == ARITHMETIC

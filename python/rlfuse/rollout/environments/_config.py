@@ -1,0 +1,67 @@
+"""The `env` keys of a language model."""
+
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from rlfuse._keys import Range, at_least, key
+from rlfuse._user_code import is_spec
+from rlfuse.rollout._commands import ARGUMENTS
+from rlfuse.rollout.environments._dialects import DIALECTS
+
+PORT = "{port}"
+
+
+def _own_or(*names: str) -> Range:
+    return Range(lambda name: name in names or is_spec(name), f"{', '.join(names)} or file.py:name")
+
+
+def _is_url(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+@dataclass
+class EnvConfig:
+    name: str | None = key(
+        None,
+        f"`file.py:Class`, or an AgentGym server's dialect: {', '.join(DIALECTS)}",
+        _own_or(*DIALECTS),
+        shown="no environment",
+    )
+    kwargs: dict[str, Any] = key({}, "keywords for the class, or more fields for `/reset`")
+    action_parser: str = key(
+        "react",
+        "finds the action in a turn: `react`, `text` (all of it) or `file.py:function`",
+        _own_or("react", "text"),
+    )
+    prompt: str | None = key(
+        None,
+        "`react`, or `file.py:name` of instructions or of a function that gives the first messages",
+        _own_or("react"),
+        shown="the task's own",
+    )
+    url: str | None = key(
+        None,
+        "the AgentGym server",
+        Range(_is_url, "an address such as http://127.0.0.1:36001"),
+        shown="a free loopback port, with `env.server`",
+    )
+    server: list[str] = key(
+        [], "`[program, argument, ...]` that starts it; `{port}` stands for its port", ARGUMENTS
+    )
+    retries: int = key(3, "further tries of a request that is safe to repeat", at_least(0))
+
+    def resolve(self) -> None:
+        if self.name in DIALECTS and not self.url:
+            if not self.server:
+                raise ValueError(f"name={self.name} needs env.url, or env.server to start one")
+            if not any(PORT in word for word in self.server):
+                raise ValueError(f"server needs {PORT} among its arguments, or env.url")
+        if self.name and self.name not in DIALECTS:
+            for name in ("url", "server", "retries"):
+                if getattr(self, name) != getattr(EnvConfig(), name):
+                    raise ValueError(f"{name} applies only to AgentGym servers, not to {self.name}")

@@ -1,0 +1,103 @@
+"""The job of episodes, in an environment or with tools. The quickest checks come first."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from rlfuse.data import Task
+from rlfuse.rewards._lookup import RewardFunction
+from rlfuse.rollout._records import Group, Request, RolloutWorker, Sampler
+from rlfuse.rollout._reward import Reward, make_reward
+from rlfuse.rollout.environments._dialects import DIALECTS, task_number
+from rlfuse.train._language._config import Config
+from rlfuse.train._language._episode_checks import located, token_limit
+from rlfuse.train._language._job import ANSWER_TOKENS, language_job
+from rlfuse.train._language._plan import Rollout, TaskPlan
+from rlfuse.train._records import Job, Plan, Summary
+
+_BATCH_RETRIES = 2  # a server's death can cost every episode of a batch
+
+
+def episodic_job(
+    config: Config, train: Sequence[Task], val: Sequence[Task], function: RewardFunction | None
+) -> Job[Request, Group]:
+    config.rollout.max_new_tokens = config.rollout.max_new_tokens or ANSWER_TOKENS
+    reward = _final_reward(config, train, val, function)
+    for_workers, server = located(config), None
+    if config.env.name in DIALECTS:
+        from rlfuse.rollout.environments._server import Server
+
+        for task in chain(val, train):
+            task_number(task, config.env.name)
+        server = Server(config.env, config.episode)
+        for_workers.env.url = server.url
+
+    from rlfuse.train._language._preflight import fitting_tasks
+
+    train, val, notes = fitting_tasks(config, train, val)
+    for_workers.episode.max_tokens = token_limit(config)
+    worker = partial(_make_worker, config=for_workers, reward=reward)
+    judges = [f"environment {config.env.name}" if config.env.name else "MCP tools"]
+    judge = ", ".join(judges + ([f"reward {reward.name}"] if reward else []))
+    turns = f"An answer is an episode of up to {config.episode.max_turns} turns of that length"
+    job = language_job(config, train, val, worker, judge=judge, notes=[turns, *notes])
+    assert isinstance(job.plan, TaskPlan)
+    job.plan.retries = _BATCH_RETRIES
+    if server is None:
+        return job
+    plan: Any = _WatchfulPlan(job.plan, server.revive)
+    return replace(job, services=server.running, plan=plan)
+
+
+def _final_reward(
+    config: Config, train: Sequence[Task], val: Sequence[Task], function: RewardFunction | None
+) -> Reward | None:
+    """An environment gives its own rewards, so there a final answer is scored only on request."""
+    if config.tools.command or function or config.reward.name:
+        return make_reward(config.reward, train, val, function)
+    config.refuse("reward", "to an environment only with reward.name")
+    return None
+
+
+def _make_worker(
+    sampler: Sampler, *, config: Config, reward: Reward | None
+) -> RolloutWorker[Request, Group]:
+    from rlfuse.rollout._episodes._worker import EpisodeWorker
+    from rlfuse.rollout._worlds import make_world
+
+    world = make_world(config.env, config.tools, config.episode)
+    try:
+        return EpisodeWorker(sampler, world, config.episode, config.data, reward)
+    except BaseException:
+        world.close()
+        raise
+
+
+class _WatchfulPlan:
+    """A plan that has the server checked, and revived, before each rollout."""
+
+    def __init__(self, plan: Plan[Request, Group], revive: Callable[[], str | None]) -> None:
+        self._plan, self._revive = plan, revive
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._plan, name)
+
+    def collect(self, rollout: Rollout) -> tuple[list[Group], Summary]:
+        notes: list[str] = []
+        groups, summary = self._plan.collect(partial(self._checked, rollout, notes))
+        metrics = {**summary.metrics, "env/restarts": len(notes)}
+        return groups, replace(summary, metrics=metrics, notes=(*summary.notes, *notes))
+
+    def validate(self, rollout: Rollout, samples: int | None = None) -> Summary:
+        notes: list[str] = []
+        summary = self._plan.validate(partial(self._checked, rollout, notes), samples)
+        return replace(summary, notes=(*summary.notes, *notes))
+
+    def _checked(
+        self, rollout: Rollout, notes: list[str], requests: Sequence[Request]
+    ) -> list[Group]:
+        if note := self._revive():
+            notes.append(note)
+        return rollout(requests)

@@ -1,0 +1,134 @@
+import math
+import os
+import signal
+import sys
+from contextlib import closing
+
+import pytest
+
+from rlfuse.rewards._config import RewardConfig
+from rlfuse.rollout._reward import make_reward
+from rlfuse.rollout._tool_calls import ToolCall, write_call
+from support.episodes import (
+    OWN,
+    SUPPORT,
+    chat_tokenizer,
+    has_ended,
+    play,
+    said,
+    saying,
+    scripted_worker,
+    wait_until,
+    world_of,
+)
+
+pytest.importorskip("mcp_server_calculator")
+
+CALCULATOR = [sys.executable, "-m", "mcp_server_calculator"]
+UNRULY = [sys.executable, str(SUPPORT / "tool_server.py")]
+
+
+def call(name, /, **arguments):
+    return write_call(ToolCall(name, arguments))
+
+
+def calculate(expression):
+    return call("calculate", expression=expression)
+
+
+@pytest.fixture(scope="module")
+def calculator():
+    with world_of(tools={"command": CALCULATOR}, timeout=5) as world:
+        yield world
+
+
+def test_the_calculator_answers_and_the_final_turn_is_scored(calculator):
+    turns = calculate("347*29") + calculate("1/4"), "### ANSWER: 10063 ###"
+    right, wrong = saying(*turns, answer="10063"), saying(*turns, answer="2/3")
+    with closing(make_reward(RewardConfig(name="calc_x"), [right], [wrong])) as reward:
+        worker = scripted_worker(calculator, reward)
+        one, other = play(worker, right, wrong)
+    assert said(one, "tool") == ["10063", "0.25"]
+    assert (one.reward, other.reward, one.truncated) == (1, 0, False)
+    assert (one.metrics["tools/calls"], one.metrics["tools/errors"]) == (2, 0)
+    assert sum(one.segments[0].sampled) == len("".join(turns)) + 2
+    (tool,) = calculator.chat_options["tools"]
+    assert tool["function"]["parameters"]["required"] == ["expression"]
+
+
+def test_a_malformed_call_stays_text_and_is_trained_on(calculator):
+    broken = '<tool_call>{"name": "calculate", "arguments": {</tool_call>'
+    (one,) = play(scripted_worker(calculator), saying(broken))
+    assert (one.text, one.error, one.metrics["tools/calls"]) == (broken, None, 0)
+    assert sum(one.segments[0].sampled) == len(broken) + 1
+
+
+def test_the_model_reads_the_errors_that_it_caused(calculator):
+    turn = calculate("1/0") + call("calculate", sum="1") + call("abacus")
+    (one,) = play(scripted_worker(calculator), saying(turn, "Sorry"))
+    expected = ["division by zero", "expression", "no tool abacus. The tools are: calculate"]
+    for result, part in zip(said(one, "tool"), expected, strict=True):
+        assert part in result
+    assert (one.error, one.metrics["tools/errors"]) == (None, 3)
+
+
+def test_a_call_that_hangs_the_calculator_costs_no_other_episode(calculator):
+    good = saying(calculate("1+1"), calculate("2+2"), "Done")
+    played = play(scripted_worker(calculator), good, saying(calculate("9**9**9")), good, good)
+    hung = played.pop(1)
+    assert hung.error == "the tool calculate didn't answer within episode.timeout=5 s"
+    assert math.isnan(hung.reward)
+    assert [said(one, "tool") for one in played] == [["2", "4"]] * 3
+
+
+def test_one_server_lasts_until_it_dies():
+    def pids(played):
+        assert [one.error for one in played] == [None] * len(played)
+        (pid,) = {int(text) for one in played for text in said(one, "tool")}
+        return pid
+
+    ask = saying(call("pid"), "Done")
+    with world_of(tools={"command": UNRULY}) as world:
+        worker = scripted_worker(world)
+        first = pids(play(worker, ask, count=3) + play(worker, ask))
+        killer, *others = play(worker, saying(call("die")), ask, ask)
+        assert killer.error == "the tool server died in a call of die"
+        assert [one.error for one in others] == [None, None]
+
+        os.kill(second := pids(play(worker, ask)), signal.SIGKILL)
+        wait_until(lambda: has_ended(second))
+        third = pids(play(worker, ask))
+    assert len({first, second, third}) == 3
+    wait_until(lambda: has_ended(third))
+
+
+def test_concurrent_calls_and_the_servers_variables(monkeypatch):
+    monkeypatch.setenv("WANTED", "yes")
+    monkeypatch.setenv("UNWANTED", "yes")
+    turn = call("meet") + call("variable", name="WANTED") + call("variable", name="UNWANTED")
+    with world_of(tools={"command": UNRULY, "concurrency": 2, "pass_env": ["WANTED"]}) as world:
+        played = play(scripted_worker(world), saying(turn, "Done"), count=2)
+    assert [said(one, "tool") for one in played] == [["met", "yes", "unset"]] * 2
+
+
+def test_a_format_and_a_prompt_of_ones_own():
+    tools = {"command": CALCULATOR, "format": f"{OWN}:angle_calls", "prompt": "Use {tools}!"}
+    with world_of(tools=tools) as world:
+        worker = scripted_worker(world)
+        (one,) = play(worker, saying("<<6*7>>", "42"))
+    assert said(one, "tool") == ["42"]
+    text = chat_tokenizer().decode(list(one.segments[0].tokens))
+    assert text.startswith('<s>system:Use {"name": "calculate", "description": "Calculates')
+
+
+@pytest.mark.parametrize(
+    ("code", "seconds", "message"),
+    [
+        ("raise SystemExit('no licence')", 60, "didn't start.*its output ends: no licence"),
+        ("import time; time.sleep(60)", 0.5, "didn't start within episode.start_timeout=0.5 s"),
+    ],
+)
+def test_a_server_that_does_not_start(code, seconds, message):
+    tools = {"command": [sys.executable, "-c", code]}
+    with pytest.raises(ValueError, match=message), world_of(tools=tools, start_timeout=seconds):
+        pass

@@ -1,0 +1,107 @@
+"""Episodes whose model follows a script, and what tests of their servers share."""
+
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import psutil
+
+from rlfuse.data import Task
+from rlfuse.data._config import DataConfig
+from rlfuse.rollout._episodes._config import EpisodeConfig
+from rlfuse.rollout._episodes._worker import EpisodeWorker
+from rlfuse.rollout._records import Completion, Request, Sampling
+from rlfuse.rollout._tools._config import ToolsConfig
+from rlfuse.rollout._worlds import make_world
+from rlfuse.rollout.environments._config import EnvConfig
+from support.tiny_models import tiny_tokenizer
+
+SUPPORT = Path(__file__).parent
+EXAMPLES = SUPPORT.parents[1] / "examples"
+OWN = SUPPORT / "own_environment.py"
+
+PLAIN = (
+    "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant:{% endif %}"
+)
+# As reasoning models' templates do, it drops most of what the assistant said in earlier turns.
+REWRITING = PLAIN.replace(
+    "{{ m.content }}",
+    "{{ 'said ' + m.content.split('e\t')[-1] | trim if m.role == 'assistant' else m.content }}",
+)
+
+
+def chat_tokenizer(template=PLAIN):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+class ScriptedSampler:
+    """Says the parts of `say[first|second|...]`, found in the prompt, and then the last again."""
+
+    def __init__(self):
+        self.tokenizer = chat_tokenizer()
+        self.batches = []
+
+    def sample(self, prompts, sampling):
+        self.batches.append(len(prompts))
+        return [[self._answer(prompt, sampling.max_new_tokens)] for prompt in prompts]
+
+    def text(self, completion):
+        return self.tokenizer.decode(completion.tokens, skip_special_tokens=True)
+
+    def close(self):
+        pass
+
+    def _answer(self, prompt, limit):
+        text = self.tokenizer.decode(list(prompt.tokens))
+        lines = text.partition("say[")[2].partition("]yas")[0].split("|")
+        line = lines[min(text.count("<s>assistant:"), len(lines)) - 1]
+        tokens = self.tokenizer(line + "</s>")["input_ids"]
+        kept = tokens[:limit]
+        return Completion(kept, [-0.5] * len(kept), truncated=kept != tokens)
+
+
+def saying(*lines, answer="", **extra):
+    prompt = ({"role": "user", "content": f"say[{'|'.join(lines)}]yas"},)
+    return Task(prompt=prompt, answer=answer, extra=extra)
+
+
+def scripted_worker(world, reward=None, sampler=None, **limits):
+    sampler = sampler or ScriptedSampler()
+    return EpisodeWorker(sampler, world, EpisodeConfig(**limits), DataConfig(), reward)
+
+
+@contextmanager
+def world_of(env=None, tools=None, **limits):
+    world = make_world(EnvConfig(**env or {}), ToolsConfig(**tools or {}), EpisodeConfig(**limits))
+    with closing(world):
+        yield world
+
+
+def play(worker, *tasks, count=1, max_new_tokens=400):
+    """Return the trajectories of all tasks, in order."""
+    sampling = Sampling(max_new_tokens=max_new_tokens)
+    requests = [
+        Request(task=t, count=count, sampling=sampling, seed=i) for i, t in enumerate(tasks)
+    ]
+    return [one for group in worker.rollout(requests) for one in group.trajectories]
+
+
+def said(trajectory, role):
+    return [message["content"] for message in trajectory.transcript if message["role"] == role]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
