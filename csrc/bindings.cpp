@@ -140,6 +140,13 @@ AdpoBackward adpo_backward(const Tensor* t, const double*) {
           data<float>(t[10])};
 }
 
+TwinTdLoss twin_td_loss(const Tensor* t, const double* x) {
+  return {matrix(t[0]),      matrix(t[1]),       matrix(t[2]),         matrix(t[3]),
+          matrix(t[4]),      matrix(t[5]),       matrix(t[6]),         int64_t(t[0].shape(1)),
+          float(x[0]),       float(x[1]),        {matrix(t[7]), x[2]}, data<float>(t[8]),
+          data<float>(t[9]), data<float>(t[10]), data<TdSums>(t[11])};
+}
+
 }  // namespace
 }  // namespace rlfuse
 
@@ -158,10 +165,13 @@ NB_MODULE(_native, m) {
   bind<Gae, 9, 2>(cls, "gae", &Kernels::gae, gae);
   bind<AdpoForward, 17, 9>(cls, "adpo_forward", &Kernels::adpo_forward, adpo_forward);
   bind<AdpoBackward, 11, 0>(cls, "adpo_backward", &Kernels::adpo_backward, adpo_backward);
+  bind<TwinTdLoss, 12, 3>(cls, "twin_td_loss", &Kernels::twin_td_loss, twin_td_loss);
 
   m.attr("PART_FLOATS") = kPartFloats;
   m.attr("SUMS_WIDTH") = sizeof(SequenceSums) / sizeof(double);
   static_assert(sizeof(GroupSums) == sizeof(SequenceSums));
+  static_assert(sizeof(TdSums) <= sizeof(SequenceSums));
+  m.attr("TD_RUN") = kTdRun;
   m.def("usable_cpu_kernels", usable_cpu_kernels, nb::rv_policy::reference);
   m.def("cuda_kernels", cuda_kernels, nb::rv_policy::reference);
   m.def("advise_huge_pages", advise_huge_pages);

@@ -14,6 +14,7 @@ void group_advantages(const GroupAdvantages&, const Launch&);
 void gae(const Gae&, const Launch&);
 void adpo_forward(const AdpoForward&, const Launch&);
 void adpo_backward(const AdpoBackward&, const Launch&);
+void twin_td_loss(const TwinTdLoss&, const Launch&);
 
 // The first stage of a token loss: per-token outputs and each sequence's sums.
 void token_pass(const TokenLoss&, const Launch&);

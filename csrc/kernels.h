@@ -90,6 +90,12 @@ struct GroupSums {
   double loss, kept, dropped, tau, drift, rows, tokens, kl;
 };
 
+// The TD loss shares out its batch in runs of this many transitions, and keeps sums for each.
+constexpr int64_t kTdRun = 1024;
+struct TdSums {
+  double loss, count, value, target, distance;
+};
+
 // A GPU splits rows into fewer than 2 * parallelism parts, and keeps this much scratch for each.
 constexpr int kPartFloats = 6;
 
@@ -166,6 +172,15 @@ struct AdpoBackward {
   float* out;
 };
 
+struct TwinTdLoss {
+  Matrix values, next_values, next_logprobs, rewards, terminated, mask, alpha;
+  int64_t count;
+  float gamma, fixed_alpha;
+  Denominator denominator;
+  float *loss, *slopes, *summary;
+  TdSums* sums;
+};
+
 struct Launch {
   int parallelism;  // CPU threads, or the blocks that fill the GPU
   int device;
@@ -182,6 +197,7 @@ struct Kernels {
   void (*gae)(const Gae&, const Launch&);
   void (*adpo_forward)(const AdpoForward&, const Launch&);
   void (*adpo_backward)(const AdpoBackward&, const Launch&);
+  void (*twin_td_loss)(const TwinTdLoss&, const Launch&);
 };
 
 }  // namespace rlfuse

@@ -13,6 +13,7 @@ extern const Kernels kernels = {
     gae,
     adpo_forward,
     adpo_backward,
+    twin_td_loss,
 };
 
 }  // namespace rlfuse::RLFUSE_TARGET

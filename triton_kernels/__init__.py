@@ -7,6 +7,7 @@ from ._group_advantages import group_advantages
 from ._launch import INTERPRETED
 from ._logprobs import logprobs_backward, logprobs_forward
 from ._token_loss import token_loss
+from ._twin_td_loss import twin_td_loss
 
 __all__ = [
     "INTERPRETED",
@@ -19,4 +20,5 @@ __all__ = [
     "logprobs_backward",
     "logprobs_forward",
     "token_loss",
+    "twin_td_loss",
 ]

@@ -33,6 +33,7 @@ from rlfuse.ops import (
     robust_weights,
     token_kl,
     token_logprobs,
+    twin_td_loss,
     value_loss,
 )
 
@@ -69,6 +70,7 @@ __all__ = [
     "robust_weights",
     "token_kl",
     "token_logprobs",
+    "twin_td_loss",
     "use_backend",
     "value_loss",
 ]

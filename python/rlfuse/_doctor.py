@@ -3,6 +3,7 @@
 import importlib.metadata
 import platform
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -105,6 +106,14 @@ def _checks(device: str) -> dict[str, _Check]:
             for o in (rlfuse.PPO(), rlfuse.GSPO())
         ]
 
+    def critics(x: Tensor) -> list[Tensor]:
+        options: dict[str, Any] = {
+            "terminated": mask[:, 1],
+            "next_logprobs": old[:, 2],
+            "alpha": 0.2,
+        }
+        return [rlfuse.twin_td_loss(x.T[:2], ref.T[:2], rewards, mask[:, 0], **options).loss]
+
     hidden = normal(_TOKENS, _HIDDEN)
     odd, even = (3 * normal(_TOKENS, size) for size in _VOCABULARIES)
     return {
@@ -115,6 +124,7 @@ def _checks(device: str) -> dict[str, _Check]:
         "linear_policy_loss in bf16": (linear, hidden.bfloat16()),
         "policy_loss": (policy, logprobs),
         "value_loss": (lambda x: [rlfuse.value_loss(x, ref, mask).loss], logprobs),
+        "twin_td_loss": (critics, logprobs),
         "adpo_loss": (lambda x: [rlfuse.adpo_loss(x, old, rewards, _ROWS, mask).loss], logprobs),
         "group_advantages": (lambda x: [rlfuse.group_advantages(x, _ROWS)], rewards),
         "gae": (lambda x: rlfuse.gae(x, ref, mask, gamma=0.9, lam=0.8), logprobs),

@@ -15,6 +15,7 @@ class Kernels:
 
 PART_FLOATS: int
 SUMS_WIDTH: int
+TD_RUN: int
 
 def usable_cpu_kernels() -> list[tuple[str, Kernels]]: ...
 def cuda_kernels() -> list[tuple[str, Kernels]]: ...

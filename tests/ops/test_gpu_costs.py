@@ -103,6 +103,13 @@ TOKEN_COSTS = {
         (0, 2),
     ),
     "value_loss": (lambda x, b: rlfuse.value_loss(x, b.ref, b.mask).loss, (2, 0), (0, 2)),
+    "twin_td_loss": (
+        lambda x, b: (
+            rlfuse.twin_td_loss(x.view(2, 30), b.ref.view(2, 30), b.old.view(-1)[:30]).loss
+        ),
+        (2, 0),
+        (0, 2),
+    ),
     "token_kl": (lambda x, b: rlfuse.token_kl(x, b.ref, b.mask), (2, 0), (0, 5)),
     "adpo_loss": (
         lambda x, b: rlfuse.adpo_loss(x, b.old, b.rewards, 3, b.mask).loss,
@@ -182,7 +189,9 @@ def test_cuda_reads_unaligned_rows_16_bytes_at_a_time(counters, backend):
     assert counters.narrow_bytes < 2 * 8 * 32
 
 
-@pytest.mark.parametrize("name", ["policy_loss", "packed", "token_kl", "value_loss", "adpo_loss"])
+@pytest.mark.parametrize(
+    "name", ["policy_loss", "packed", "token_kl", "value_loss", "adpo_loss", "twin_td_loss"]
+)
 def test_a_token_loss_replays_from_a_cuda_graph(backend, name):
     if backend.device != "cuda":
         pytest.skip("needs a GPU")

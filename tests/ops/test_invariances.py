@@ -77,6 +77,15 @@ def value_loss(x, b, case, lib=rlfuse, **extra):
     return [lib.value_loss(x, b.ref, b.mask, **options, **extra).loss]
 
 
+def twin_td_loss(x, b, case, lib=rlfuse, **extra):
+    twins = [torch.stack(pair).flatten(1) for pair in ((x, -x / 2), (b.ref, b.old))]
+    options = {"terminated": b.weights.flatten() > 1.5, "gamma": 0.9}
+    if case.seed % 2:
+        options |= {"next_logprobs": b.old.flatten(), "alpha": 0.3}
+    rewards, mask = b.advantages.flatten(), b.mask.flatten()
+    return [lib.twin_td_loss(*twins, rewards, mask, **options, **extra).loss]
+
+
 def adpo_loss(x, b, case, lib=rlfuse, **extra):
     return [lib.adpo_loss(x, b.old, b.rewards, b.groups, b.mask, objective=ADPO, **extra).loss]
 
@@ -135,9 +144,10 @@ def importance_weights(x, b, case, **extra):
 
 
 REDUCED = [policy_loss, linear_policy_loss, value_loss]
-LOSSES = [*REDUCED, adpo_loss, linear_adpo_loss]
+PACKABLE = [*REDUCED, adpo_loss, linear_adpo_loss]
+LOSSES = [*PACKABLE, twin_td_loss]
 WITH_ORACLE = [*LOSSES, token_kl, token_logprobs, linear_logprobs, full_kl, gae]
-SEQUENTIAL = [*LOSSES, gae, discounted_returns, kl_penalized_rewards, importance_weights]
+SEQUENTIAL = [*PACKABLE, gae, discounted_returns, kl_penalized_rewards, importance_weights]
 ALL = list(dict.fromkeys([*WITH_ORACLE, *SEQUENTIAL, masked_whiten]))
 VOCABULARY = [linear_policy_loss, linear_adpo_loss, token_logprobs, linear_logprobs, full_kl]
 
@@ -227,9 +237,10 @@ def test_packed_equals_padded(backend, op, case, index):
 @given(case=cases)
 def test_micro_batches_add_up(backend, op, case):
     b = batch_for(case, op, backend)
-    if op in REDUCED:
+    if op in REDUCED or op is twin_td_loss:
         first = torch.rand(case.rows) < 0.5
-        live = b.mask if case.reduction == "token-mean" else b.mask.any(1)
+        by_token = case.reduction == "token-mean" or op is twin_td_loss
+        live = b.mask if by_token else b.mask.any(1)
         counts = {"denominator": live.sum()}
     else:
         first = b.groups == b.groups[0]

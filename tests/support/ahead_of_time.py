@@ -73,6 +73,7 @@ def every_formula():
         rlfuse.group_advantages(b.rewards, b.groups, estimator=estimator)
     flat, bounds = b.ref.flatten(), torch.tensor([0, 4, 9, 15], dtype=torch.int32)
     rlfuse.gae(flat, flat, next_values=flat, terminated=flat > 0, truncated=flat, cu_seqlens=bounds)
+    rlfuse.twin_td_loss(b.ref[:2], b.old[:2], b.ref[2], denominator=torch.tensor(2))
     adpo = rlfuse.ADPO(drop_all_failed_prompts=True, length_normalize=True)
     options = {"objective": adpo, "cu_seqlens": bounds, "group_count": torch.tensor(2)}
     run(lambda x: rlfuse.adpo_loss(x, None, b.rewards, 3, **options).loss, flat)

@@ -19,6 +19,13 @@ def packed(x, b, **options):
     return flatten(rlfuse.policy_loss(*flat, cu_seqlens=bounds, **options))
 
 
+def twin_td(x, b):
+    twins = [torch.stack([y.flatten(), 2 * y.flatten()]) for y in (x, b.ref)]
+    options = {"terminated": b.weights.flatten() > 1, "next_logprobs": b.old.flatten()}
+    rewards, mask = b.advantages.flatten(), b.mask.flatten()
+    return flatten(rlfuse.twin_td_loss(*twins, rewards, mask, alpha=b.weights[0, 0], **options))
+
+
 def both(scores):
     return [scores.logprobs, scores.entropy]
 
@@ -46,6 +53,7 @@ TOKEN_OPS = {
     "value_loss": lambda x, h: flatten(
         rlfuse.value_loss(x, h.tokens.ref, old_values=h.tokens.old, clip=0.2)
     ),
+    "twin_td_loss": lambda x, h: twin_td(x, h.tokens),
     "adpo_loss": lambda x, h: flatten(
         rlfuse.adpo_loss(x, h.tokens.old, h.tokens.rewards, h.tokens.groups * 0, objective=ADPO)
     ),

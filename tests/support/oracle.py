@@ -165,6 +165,23 @@ def value_loss(v, returns, mask, *, old_values=None, clip=None, **how):
     return rlfuse.Loss(loss=loss, metrics=metrics)
 
 
+def twin_td_loss(
+    values, next_values, rewards, mask, *, gamma, terminated, next_logprobs=None, alpha=None, **how
+):
+    future = next_values.to(values.dtype).amin(0)
+    if alpha is not None:
+        future = future - float(alpha) * next_logprobs.to(values.dtype)
+    target = rewards.to(values.dtype) + gamma * future * ~terminated
+    means = {
+        "mean_value": values.mean(0),
+        "mean_target": target,
+        "td_error": (values - target).abs().mean(0),
+    }
+    metrics = {name: reduce(x.detach(), mask) for name, x in means.items()}
+    metrics |= {"live_tokens": mask.sum(), "live_sequences": mask.sum()}
+    return rlfuse.Loss(loss=reduce(((values - target) ** 2).mean(0), mask, **how), metrics=metrics)
+
+
 def _members(groups, counts):
     ids = groups.tolist()
     return [[i for i, x in enumerate(ids) if x == g and counts[i]] for g in sorted(set(ids))]

@@ -23,6 +23,7 @@ from rlfuse.backends._interface import (
     GaeInputs,
     Groups,
     Softmax,
+    TdInputs,
     TokenInputs,
 )
 
@@ -170,6 +171,20 @@ class CompiledBackend:
         self, inputs: TokenInputs, row_slopes: Tensor, summary: Tensor, grad: Tensor, out: Tensor
     ) -> None:
         self._run("adpo_backward", (*inputs, row_slopes, summary, grad, out), ())
+
+    def twin_td_loss(
+        self,
+        inputs: TdInputs,
+        gamma: float,
+        fixed_alpha: float,
+        denominator: Denominator,
+        loss: Tensor,
+        slopes: Tensor | None,
+        summary: Tensor,
+    ) -> None:
+        sums = _sums(inputs.values, -(-inputs.values.shape[1] // _native.TD_RUN))
+        tensors = *inputs, denominator.tensor, loss, slopes, summary, sums
+        self._run("twin_td_loss", tensors, (gamma, fixed_alpha, denominator.value))
 
 
 class CudaBackend(CompiledBackend):

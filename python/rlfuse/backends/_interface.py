@@ -122,6 +122,18 @@ class GaeInputs(NamedTuple):
     cu_seqlens: Tensor | None
 
 
+class TdInputs(NamedTuple):
+    """The two critics' operands are `[2, B]`, `alpha` is 0-d and the others are `[1, B]`."""
+
+    values: Tensor
+    next_values: Tensor
+    next_logprobs: Tensor | None
+    rewards: Tensor
+    terminated: Tensor | None
+    mask: Tensor | None
+    alpha: Tensor | None
+
+
 class Groups(NamedTuple):
     """Group g is the rows `order[offsets[g]:offsets[g + 1]]`. Some groups may be empty."""
 
@@ -129,7 +141,7 @@ class Groups(NamedTuple):
     offsets: Tensor
 
 
-# The entries of the two summary vectors. A scale is 1 / denominator, which gradients still lack.
+# The entries of the summary vectors. A scale is 1 / denominator, which gradients still lack.
 TOKEN_SUMMARY = (
     "scale",
     "live_tokens",
@@ -153,6 +165,7 @@ ADPO_SUMMARY = (
     "kl_penalty",
     "anchor_kl",
 )
+TD_SUMMARY = ("scale", "live_tokens", "live_sequences", "mean_value", "mean_target", "td_error")
 
 
 class Backend(Protocol):
@@ -246,3 +259,15 @@ class Backend(Protocol):
     def adpo_backward(
         self, inputs: TokenInputs, row_slopes: Tensor, summary: Tensor, grad: Tensor, out: Tensor
     ) -> None: ...
+
+    def twin_td_loss(
+        self,
+        inputs: TdInputs,
+        gamma: float,
+        fixed_alpha: float,
+        denominator: Denominator,
+        loss: Tensor,
+        slopes: Tensor | None,
+        summary: Tensor,
+    ) -> None:
+        """`fixed_alpha` stands in for a missing `alpha`. The gradient is as in `token_loss`."""

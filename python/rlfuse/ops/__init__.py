@@ -24,6 +24,7 @@ from rlfuse.ops._policy_loss import policy_loss, token_kl, value_loss
 from rlfuse.ops._results import ImportanceWeights, Loss, TokenScores
 from rlfuse.ops._shaping import importance_weights, kl_penalized_rewards, masked_whiten
 from rlfuse.ops._token_logprobs import token_logprobs
+from rlfuse.ops._twin_td_loss import twin_td_loss
 
 __all__ = [
     "ADPO",
@@ -57,5 +58,6 @@ __all__ = [
     "robust_weights",
     "token_kl",
     "token_logprobs",
+    "twin_td_loss",
     "value_loss",
 ]

@@ -1,6 +1,6 @@
 """The ops in plain torch: any device, and fp64."""
 
-from rlfuse.backends._reference import adpo, advantages, token_loss, vocabulary
+from rlfuse.backends._reference import adpo, advantages, token_loss, twin_td_loss, vocabulary
 
 
 class ReferenceBackend:
@@ -13,3 +13,4 @@ class ReferenceBackend:
     gae = staticmethod(advantages.gae)
     adpo_forward = staticmethod(adpo.adpo_forward)
     adpo_backward = staticmethod(adpo.adpo_backward)
+    twin_td_loss = staticmethod(twin_td_loss.twin_td_loss)
