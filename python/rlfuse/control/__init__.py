@@ -1,0 +1,25 @@
+"""PPO, SAC and TD3 for control: under `rlfuse train env.id=...`, or in a loop of your own."""
+
+from importlib.util import find_spec
+
+if find_spec("gymnasium") is None:
+    raise ImportError("control needs gymnasium: install rlfuse[control]")
+
+from rlfuse.control._create import (
+    create_grpo_trainer,
+    create_ppo_trainer,
+    create_sac_trainer,
+    create_td3_trainer,
+)
+from rlfuse.control._policy import Policy, load_policy
+from rlfuse.control._trainer import Trainer
+
+__all__ = [
+    "Policy",
+    "Trainer",
+    "create_grpo_trainer",
+    "create_ppo_trainer",
+    "create_sac_trainer",
+    "create_td3_trainer",
+    "load_policy",
+]

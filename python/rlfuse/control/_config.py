@@ -1,0 +1,174 @@
+"""The sections of a Gymnasium run's config."""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from rlfuse._keys import FRACTION, GIVEN, POSITIVE, Range, at_least, key, one_of
+from rlfuse.train._loop_config import LoopConfig, RunConfig
+from rlfuse.train._reports._config import LogConfig
+
+ON_POLICY = ("ppo", "robust_grpo")
+OFF_POLICY = ("sac", "td3")
+EPISODE_STEPS = 1000
+
+_T = TypeVar("_T")
+
+
+def given(value: _T | None) -> _T:
+    """Read a key that `resolve` has filled in."""
+    assert value is not None
+    return value
+
+
+def _own(
+    names: tuple[str, ...], default: Any, meaning: str, allowed: Range, shown: str = ""
+) -> Any:
+    """A key of some algorithms only."""
+    declared = key(None, f"{', '.join(names)}: {meaning}", allowed, shown=shown or str(default))
+    return field(default=None, metadata={**declared.metadata, "own": (names, default)})
+
+
+@dataclass
+class ModelConfig:
+    path: str | None = key(
+        None, "the folder of a saved policy, to evaluate or to start from", GIVEN, shown="a new one"
+    )
+    hidden: list[int] = key(
+        [64, 64],
+        "the width of each hidden layer, in the policy and in every critic",
+        Range(lambda widths: all(type(n) is int and n > 0 for n in widths), "widths of 1 or more"),
+    )
+
+
+@dataclass
+class EnvConfig:
+    id: str | None = key(
+        None, "a Gymnasium id, or `file.py:function` that returns an environment", GIVEN
+    )
+    kwargs: dict[str, Any] = key({}, "arguments of the environment")
+    variants: list[Any] = key(
+        [],
+        "a list of further arguments: each entry makes a variant, and all are trained on",
+        Range(lambda all_: all(isinstance(one, dict) for one in all_), "a list of dicts"),
+    )
+    max_episode_steps: int | None = key(
+        None,
+        "the time limit of an episode",
+        at_least(1),
+        shown=f"the environment's, else {EPISODE_STEPS}",
+    )
+
+
+@dataclass
+class AlgorithmConfig:
+    name: str = key(
+        "ppo", "`robust_grpo` is group-robust PPO across variants", one_of(*ON_POLICY, *OFF_POLICY)
+    )
+    gamma: float = key(0.99, "the discount", FRACTION)
+    lam: float | None = _own(ON_POLICY, 0.95, "GAE's lambda", FRACTION)
+    clip: float | None = _own(ON_POLICY, 0.2, "how far the ratio may move from 1", POSITIVE)
+    entropy_coef: float | None = _own(ON_POLICY, 0.0, "the entropy bonus", at_least(0))
+    epochs: int | None = _own(ON_POLICY, 10, "passes over a step's experience", at_least(1))
+    robustness_coef: float | None = _own(
+        ("robust_grpo",), 0.1, "the extra weight of the variant with the lowest return", at_least(0)
+    )
+    buffer_size: int | None = _own(
+        OFF_POLICY, 1_000_000, "transitions kept for replay", at_least(1)
+    )
+    random_steps: int | None = _own(
+        OFF_POLICY, 1000, "environment steps at random before learning starts", at_least(0)
+    )
+    updates_per_step: float | None = _own(
+        OFF_POLICY, 1.0, "updates for each later environment step", POSITIVE
+    )
+    tau: float | None = _own(
+        OFF_POLICY,
+        0.005,
+        "the share by which target networks follow",
+        Range(lambda share: 0 < share <= 1, "above 0 and at most 1"),
+    )
+    alpha: float | None = _own(("sac",), 1.0, "the temperature at the start", POSITIVE)
+    target_entropy: float | None = _own(
+        ("sac",),
+        None,
+        "the entropy, of actions in [-1, 1], that the temperature is tuned toward",
+        Range(math.isfinite, "finite"),
+        shown="minus the action's size",
+    )
+    policy_delay: int | None = _own(("td3",), 2, "critic updates per policy update", at_least(1))
+    exploration_noise: float | None = _own(
+        ("td3",), 0.1, "the std of the noise in acting, on actions in [-1, 1]", at_least(0)
+    )
+    target_noise: float | None = _own(
+        ("td3",), 0.2, "the std of the noise on the target action", at_least(0)
+    )
+    target_noise_clip: float | None = _own(("td3",), 0.5, "the bound of that noise", at_least(0))
+
+    @property
+    def family(self) -> str:
+        """The kind of policy that it trains."""
+        return "ppo" if self.name in ON_POLICY else self.name
+
+    def resolve(self) -> None:
+        for one in fields(self):
+            if "own" not in one.metadata:
+                continue
+            names, default = one.metadata["own"]
+            if getattr(self, one.name) is None:
+                setattr(self, one.name, default if self.name in names else None)
+            elif self.name not in names:
+                raise ValueError(f"{one.name} is for {' and '.join(names)}, not {self.name}")
+
+
+@dataclass
+class RolloutConfig:
+    steps: int | None = key(
+        None,
+        "environment steps in a training step, shared among all copies and variants",
+        at_least(1),
+        shown="1000 for PPO, else 200",
+    )
+    envs: int = key(1, "copies of the environment, or of each variant", at_least(1))
+    workers: int = key(1, "processes that share the copies", at_least(1))
+
+
+@dataclass
+class TrainConfig(LoopConfig):
+    steps: int = key(100, "rounds of sampling and learning", at_least(1))
+    val_episodes: int = key(100, "episodes of each variant in a validation", at_least(1))
+    lr: float | None = key(
+        None,
+        "Adam's learning rate for the policy, and for SAC's temperature",
+        POSITIVE,
+        shown="3e-4 for PPO, else 1e-3",
+    )
+    critic_lr: float = key(1e-3, "Adam's learning rate for the critics", POSITIVE)
+    batch_size: int | None = key(
+        None, "transitions in an update", at_least(1), shown="64 for PPO, else 256"
+    )
+    max_grad_norm: float | None = key(
+        None,
+        "the bound of the policy's gradient, and of the critics'",
+        Range(lambda norm: norm > 0, "above 0 (inf turns clipping off)"),
+        shown="0.5 for PPO, else inf",
+    )
+    threads: int = key(1, "torch's threads in the learner; wide networks gain by more", at_least(1))
+
+
+@dataclass
+class ControlConfig:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    env: EnvConfig = field(default_factory=EnvConfig)
+    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+
+    def resolve(self) -> None:
+        ppo, train = self.algorithm.name in ON_POLICY, self.train
+        self.rollout.steps = self.rollout.steps or (1000 if ppo else 200)
+        train.lr = train.lr or (3e-4 if ppo else 1e-3)
+        train.batch_size = train.batch_size or (64 if ppo else 256)
+        train.max_grad_norm = train.max_grad_norm or (0.5 if ppo else math.inf)

@@ -1,0 +1,204 @@
+"""A language model as a policy: it reads the state and picks among named actions."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import layer_norm
+
+from rlfuse import models
+from rlfuse.control._config import ControlConfig, given
+from rlfuse.control._ppo import Ppo, categorical
+from rlfuse.control._records import Experience
+from rlfuse.control._spaces import Choices, States
+from rlfuse.rollout._checkpoint import load_model, load_tokenizer, locate_model
+from rlfuse.train._records import State, Update
+
+INSTRUCTION = "Choose the best action for this state."
+
+
+class LanguageAgent:
+    """Its distribution is that of decoding restricted to the names of the actions.
+
+    Each token competes only with those that other names have in its place, so a long name is no
+    less likely than a short one.
+    """
+
+    def __init__(
+        self, model: Any, tokenizer: Any, names: Sequence[str], instruction: str, batch_size: int
+    ) -> None:
+        self.actor: nn.Module = model
+        self._model, self._tokenizer, self._batch_size = model, tokenizer, batch_size
+        self._names, self._instruction = names, instruction
+        self._spellings = _spellings(tokenizer, names)
+        self._rivals = _rivals(self._spellings)
+        self._settings = model.config.get_text_config()
+        self.width: int = model.get_output_embeddings().in_features
+
+    def prompt(self, state: str) -> list[int]:
+        text = (
+            f"{self._instruction}\n\nState: {state}\n\nReply with one of: {', '.join(self._names)}"
+        )
+        templated = bool(self._tokenizer.chat_template)
+        if templated:
+            text = self._tokenizer.apply_chat_template(
+                [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
+            )
+        tokens: list[int] = self._tokenizer.encode(
+            text if templated else f"{text}\n", add_special_tokens=not templated
+        )
+        limit = getattr(self._settings, "max_position_embeddings", None)
+        if limit and len(tokens) + len(self._spellings[0]) > limit:
+            raise ValueError(
+                f"the state makes a prompt of {len(tokens):,} tokens, which leaves no room for an "
+                f"action in the model's {limit:,} positions"
+            )
+        return tokens
+
+    def logprobs(self, states: np.ndarray) -> Tensor:
+        """`[states, actions]`."""
+        return self._each_once(self._logprobs, states)
+
+    def judge(self, states: np.ndarray, actions: Tensor) -> tuple[Tensor, Tensor]:
+        return categorical(self.logprobs(states), actions)
+
+    @torch.no_grad()
+    def features(self, states: np.ndarray) -> Tensor:
+        return self._each_once(self._last_hidden, states)
+
+    def _each_once(self, function: Any, states: np.ndarray) -> Tensor:
+        distinct, places = np.unique(states, return_inverse=True)
+        prompts, size = [self.prompt(str(state)) for state in distinct], self._batch_size
+        parts = [function(prompts[start : start + size]) for start in range(0, len(prompts), size)]
+        return torch.cat(parts)[torch.from_numpy(places)]
+
+    def _logprobs(self, prompts: Sequence[list[int]]) -> Tensor:
+        count, depth = len(self._names), len(self._spellings[0])
+        ids, real = self._pad([[*p, *name] for p in prompts for name in self._spellings], "left")
+        named = torch.zeros_like(real)
+        named[:, -depth:] = True
+        scores = models.score(self._model, ids, attention_mask=real, loss_mask=named, groups=count)
+        tokens = scores.logprobs[:, -depth:].cpu().view(len(prompts), count, depth)
+        allowed = torch.where(self._rivals, tokens[:, None], -torch.inf).logsumexp(2)
+        return (tokens - allowed).sum(2)
+
+    def _last_hidden(self, prompts: Sequence[list[int]]) -> Tensor:
+        ids, real = self._pad(prompts, "right")
+        output = self._model.get_decoder()(input_ids=ids, attention_mask=real, use_cache=False)
+        hidden = output.last_hidden_state[range(len(prompts)), real.sum(1) - 1].float().cpu()
+        # Of length 1, or a wide model's features would saturate the critic's tanh within a step.
+        return layer_norm(hidden, (self.width,)) / self.width**0.5
+
+    def _pad(self, rows: Sequence[list[int]], side: Any) -> tuple[Tensor, Tensor]:
+        padded = nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True, -1, side)
+        padded = padded.to(self._model.device)
+        return padded.clamp(min=0), padded >= 0
+
+
+class LanguageBrain:
+    def __init__(
+        self,
+        config: ControlConfig,
+        states: States | None,
+        actions: Choices,
+        *,
+        model: Any,
+        tokenizer: Any,
+        instruction: str,
+        threads: int | None,
+    ) -> None:
+        self.actions, self._states = actions, states
+        model, tokenizer = _load(model, tokenizer)
+        batch_size = given(config.train.batch_size)
+        self._agent = LanguageAgent(model, tokenizer, actions.options, instruction, batch_size)
+        generator = torch.Generator().manual_seed(config.run.seed)
+        self._ppo = Ppo(config, self._agent, self._agent.width, generator, threads)
+        self._design = {
+            "actions": list(actions.options),
+            "hidden": list(config.model.hidden),
+            "model": {name: list(x.shape) for name, x in model.state_dict().items()},
+        }
+
+    def encode(self, state: Any, what: str) -> str:
+        if self._states:
+            self._states.encode(state, what)
+        text = (
+            state if isinstance(state, str) else json.dumps(_plain(state, what), ensure_ascii=False)
+        )
+        self._agent.prompt(text)  # too long a state is refused now, not in the middle of an update
+        return text
+
+    @torch.no_grad()
+    def choose(self, state: str, rng: np.random.Generator | None) -> np.ndarray:
+        logprobs = self._agent.logprobs(np.array([state]))[0].numpy()
+        return np.argmax(logprobs if rng is None else logprobs + rng.gumbel(size=len(logprobs)))
+
+    def update(self, experience: Sequence[Experience]) -> Update:
+        return self._ppo.update(experience)
+
+    def state_dict(self) -> State:
+        return {"language": self._design, **self._ppo.state_dict()}
+
+    def load_state_dict(self, state: State) -> None:
+        for name, ours in self._design.items():
+            if state["language"][name] != ours:
+                raise ValueError(f"the saved trainer differs from this one in its {name}")
+        self._ppo.load_state_dict(state)
+
+
+def _load(model: Any, tokenizer: Any) -> tuple[Any, Any]:
+    if isinstance(model, str | os.PathLike):
+        path = locate_model(os.fspath(model))
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        return load_model(path, device), load_tokenizer(path) if tokenizer is None else tokenizer
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a hub name, a folder or a causal model, got {model!r}")
+    if tokenizer is None:
+        raise ValueError("tokenizer must be given with a loaded model, got None")
+    dtypes = {x.dtype for x in model.parameters() if x.requires_grad}
+    if dtypes != {torch.float32}:
+        raise ValueError(
+            "model must have trainable parameters, all float32, as small steps round away in half "
+            f"precision; got {dtypes or 'none'}"
+        )
+    return model.eval(), tokenizer  # dropout would score another policy than the one that acted
+
+
+def _spellings(tokenizer: Any, names: Sequence[str]) -> list[tuple[int, ...]]:
+    """The first tokens of each name, equally many and just enough to tell all apart."""
+    whole = [tokenizer.encode(name, add_special_tokens=False) for name in names]
+    end = tokenizer.eos_token_id or 0
+    for depth in range(1, max(map(len, whole)) + 1):
+        spellings = [tuple((tokens + [end] * depth)[:depth]) for tokens in whole]
+        if len(set(spellings)) == len(names):
+            return spellings
+    raise ValueError(f"the tokenizer can't tell the actions {list(names)} apart")
+
+
+def _rivals(spellings: Sequence[tuple[int, ...]]) -> Tensor:
+    """`[a, b, d]` marks one name b for each token that may follow a's first d tokens."""
+    rivals = torch.zeros(len(spellings), len(spellings), len(spellings[0]), dtype=torch.bool)
+    for a, own in enumerate(spellings):
+        for d, token in enumerate(own):
+            tokens = {other[d]: b for b, other in enumerate(spellings) if other[:d] == own[:d]}
+            rivals[a, list({**tokens, token: a}.values()), d] = True
+    return rivals
+
+
+def _plain(value: Any, what: str) -> Any:
+    """As JSON, with floats cut to the digits that are worth a model's tokens."""
+    if isinstance(value, np.ndarray | np.generic | Tensor):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(one, what) for key, one in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(one, what) for one in value]
+    if isinstance(value, float):
+        return float(f"{value:.5g}")
+    if not isinstance(value, str | int | None):
+        raise TypeError(f"{what} must hold numbers, text, lists and dicts, got {value!r}")
+    return value

@@ -1,0 +1,80 @@
+"""The networks that learn."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlfuse.control._policy import Design
+from rlfuse.control._spaces import Bounds
+
+
+class Mlp(nn.Module):
+    """ReLU layers, or with `last_gain` PPO's: tanh, and orthogonal at the start.
+
+    With `twins` it is two networks in one batched matmul, from `[B, I]` to `[2, B, O]`.
+    """
+
+    def __init__(
+        self,
+        widths: Sequence[int],
+        generator: torch.Generator,
+        *,
+        twins: bool = False,
+        last_gain: float | None = None,
+    ) -> None:
+        super().__init__()
+        lead = (2,) if twins else ()
+        weights = [torch.empty(*lead, i, o) for i, o in pairwise(widths)]
+        biases = [torch.zeros(*lead, 1, o) for o in widths[1:]]
+        for weight, bias in zip(weights, biases, strict=True):
+            if last_gain is None:
+                bound = weight.shape[-2] ** -0.5
+                weight.uniform_(-bound, bound, generator=generator)
+                bias.uniform_(-bound, bound, generator=generator)
+            else:
+                gain = last_gain if weight is weights[-1] else math.sqrt(2)
+                nn.init.orthogonal_(weight, gain, generator)  # type: ignore[arg-type]
+        self.weights, self.biases = nn.ParameterList(weights), nn.ParameterList(biases)
+        # Indexing a ParameterList costs as much as a small layer.
+        self._layers = list(zip(self.weights, self.biases, strict=True))
+        self._twins, self._activate = twins, torch.relu_ if last_gain is None else torch.tanh_
+
+    def forward(self, x: Tensor) -> Tensor:
+        affine = torch.baddbmm if self._twins else torch.addmm
+        if self._twins:
+            x = x.expand(2, -1, -1)
+        for weight, bias in self._layers[:-1]:
+            x = self._activate(affine(bias, x, weight))
+        weight, bias = self._layers[-1]
+        return affine(bias, x, weight)
+
+
+class Actor(Mlp):
+    """The trainable form of a `Policy`."""
+
+    def __init__(self, design: Design, generator: torch.Generator) -> None:
+        ppo = design.family == "ppo"
+        super().__init__(design.widths, generator, last_gain=0.01 if ppo else None)
+        if ppo and isinstance(design.actions, Bounds):
+            self.log_std = nn.Parameter(torch.zeros(design.actions.size))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: x.detach().numpy().copy() for name, x in self.named_parameters()}
+
+    def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
+
+
+@torch.no_grad()
+def follow(target: Sequence[Tensor], online: Sequence[Tensor], tau: float) -> None:
+    """The soft update, `target += tau (online - target)`."""
+    for slow, fast in zip(target, online, strict=True):
+        slow.lerp_(fast, tau)
+
+
+def snapshot(module: nn.Module) -> dict[str, Tensor]:
+    return {name: x.detach().to("cpu", copy=True) for name, x in module.state_dict().items()}
