@@ -60,7 +60,7 @@ def q(critics, states, actions):
 def assert_first_gradient(descent, loss, module):
     """Adam's first moment, after one step, is a tenth of the gradient."""
     expected = torch.autograd.grad(loss, list(module.parameters()), retain_graph=True)
-    ours = [10 * one["exp_avg"] for one in descent.state_dict().values()]
+    ours = [10 * mean for mean in descent.state_dict()["means"]]
     assert max(x.abs().max() for x in expected) > 1e-3
     torch.testing.assert_close(ours, list(expected), rtol=1e-4, atol=1e-6)
 
@@ -107,7 +107,7 @@ def test_an_update_of_sac_is_the_papers():
     actions, logprobs = draw(batch.states)
     loss = (0.3 * logprobs - q(method._critics, batch.states, actions).amin(0)).mean()
     assert_first_gradient(method._descents["policy"], loss, before.actor)
-    slope = 10 * method._descents["alpha"].state_dict()["0"]["exp_avg"].item()
+    slope = 10 * method._descents["alpha"].state_dict()["means"][0].item()
     assert slope == pytest.approx(-(logprobs.mean().item() - 2), rel=1e-4)
     assert_followed(method, before, "critics")
 
@@ -248,13 +248,27 @@ def test_replay_keeps_the_latest_in_the_memory_that_it_began_with():
         Replay(10**15, 3, 2)
 
 
+def test_the_steps_are_adams():
+    torch.manual_seed(0)
+    ours = [torch.randn(3, 4, requires_grad=True), torch.randn(5, requires_grad=True)]
+    theirs = copy.deepcopy(ours)
+    descent, adam = Descent(ours, lr=0.1, max_norm=math.inf), torch.optim.Adam(theirs, lr=0.1)
+    for _ in range(5):
+        gradients = [torch.randn(4, 3).T, torch.randn(1).expand(5)]
+        descent.apply(gradients)
+        for x, gradient in zip(theirs, gradients, strict=True):
+            x.grad = gradient.contiguous()
+        adam.step()
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_a_gradient_is_clipped_and_one_that_is_not_finite_is_left_out():
     x = torch.ones(2, requires_grad=True)
     descent = Descent([x], lr=0.1, max_norm=1.0)
     assert math.isnan(descent.step((x * math.nan).sum()))
     assert x.tolist() == [1, 1]
     assert descent.step(x @ torch.tensor([3.0, 4.0])) == 5
-    assert descent.state_dict()["0"]["exp_avg"].tolist() == pytest.approx([0.06, 0.08])
+    assert descent.state_dict()["means"][0].tolist() == pytest.approx([0.06, 0.08])
 
 
 def test_the_worst_group_is_judged_by_its_latest_episodes():

@@ -154,8 +154,9 @@ def test_learns_an_action_far_from_the_unit_range(name):
         env__kwargs={"low": 10, "high": 14, "target": 13},
         train__steps=8,
         rollout__steps=40,
-        train__lr=0.01 if name == "ppo" else 0.003,
-        train__critic_lr=0.02,
+        train__lr=0.003 if name == "ppo" else 0.001,
+        train__critic_lr=0.01,
+        model__hidden=[32, 32],
     )
     if name != "ppo":
         config["algorithm.random_steps"] = 80
@@ -167,11 +168,11 @@ def test_learns_an_action_far_from_the_unit_range(name):
 
 
 def test_the_robust_form_raises_the_worst_variants_return():
-    """The best mean is at action 0, for returns of 3 and -1. Weights 1:3 move it to -0.5."""
+    """The best mean is at action 0, for returns of 5 and -1. Weights 1:3 move it toward -1."""
     config = settings(
         "ppo",
         spec("Aim"),
-        env__variants=[{"target": 1, "bonus": 4}, {"target": -1}],
+        env__variants=[{"target": 1, "bonus": 6}, {"target": -1}],
         algorithm__epochs=2,
         rollout__steps=512,
         train__steps=12,

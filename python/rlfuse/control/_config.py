@@ -145,7 +145,7 @@ class TrainConfig(LoopConfig):
     )
     critic_lr: float = key(1e-3, "Adam's learning rate for the critics", POSITIVE)
     batch_size: int | None = key(
-        None, "transitions in an update", at_least(1), shown="64 for PPO, else 256"
+        None, "transitions in an update", at_least(1), shown="64 for PPO, else 128"
     )
     max_grad_norm: float | None = key(
         None,
@@ -170,5 +170,5 @@ class ControlConfig:
         ppo, train = self.algorithm.name in ON_POLICY, self.train
         self.rollout.steps = self.rollout.steps or (1000 if ppo else 200)
         train.lr = train.lr or (3e-4 if ppo else 1e-3)
-        train.batch_size = train.batch_size or (64 if ppo else 256)
+        train.batch_size = train.batch_size or (64 if ppo else 128)
         train.max_grad_norm = train.max_grad_norm or (0.5 if ppo else math.inf)

@@ -2,9 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,49 +14,64 @@ import rlfuse
 from rlfuse.train._records import State, Update
 
 _REINFORCE = rlfuse.Reinforce()
+_ADAM: dict[str, Any] = {
+    "beta1": 0.9,
+    "beta2": 0.999,
+    "eps": 1e-8,
+    "weight_decay": 0.0,
+    "amsgrad": False,
+    "maximize": False,
+}
 
 
 class Descent:
-    """Adam with clipping, which leaves out a step whose gradient isn't finite."""
+    """Adam with clipping, which leaves out a step whose gradient isn't finite.
+
+    It calls torch's fused kernel itself: for a small network, `torch.optim.Adam` spends ten times
+    as long on the way there.
+    """
 
     def __init__(self, parameters: Iterable[Tensor], lr: float, max_norm: float) -> None:
         self.parameters = [x for x in parameters if x.requires_grad]
-        self._adam = torch.optim.Adam(self.parameters, lr=lr, fused=True)
-        self._max_norm = max_norm
+        self._lr, self._max_norm = lr, max_norm
+        self._values = [x.detach() for x in self.parameters]
+        self._means = [torch.zeros_like(x) for x in self._values]
+        self._squares = [torch.zeros_like(x) for x in self._values]
+        self._count = self._values[0].new_zeros(())
 
     def step(self, loss: Tensor) -> float:
         """Return the gradient's norm before clipping. No other parameter gets a gradient."""
-        gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        norms = torch.stack(torch._foreach_norm(gradients))
-        norm = math.hypot(*norms.tolist())
+        return self.apply(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
+
+    def apply(self, gradients: Sequence[Tensor]) -> float:
+        # The kernel reads memory in order, whatever the strides.
+        dense = [gradient.contiguous() for gradient in gradients]
+        norm = math.hypot(*torch.stack(torch._foreach_norm(dense)).tolist())
         if not math.isfinite(norm):
             return norm
         if norm > self._max_norm:
-            gradients = torch._foreach_mul(gradients, self._max_norm / norm)
-        for parameter, gradient in zip(self.parameters, gradients, strict=True):
-            # The fused step reads memory in order, whatever the strides.
-            parameter.grad = gradient.contiguous()
-        self._adam.step()
-        for parameter in self.parameters:
-            parameter.grad = None
+            dense = list(torch._foreach_mul(dense, self._max_norm / norm))
+        counts = [self._count.add_(1)] * len(dense)
+        torch._fused_adam_(
+            self._values, dense, self._means, self._squares, [], counts, lr=self._lr, **_ADAM
+        )
         return norm
 
     def state_dict(self) -> State:
-        return {
-            str(index): {name: x.to("cpu", copy=True) for name, x in moments.items()}
-            for index, moments in self._adam.state_dict()["state"].items()
-        }
+        return {name: [x.to("cpu", copy=True) for x in xs] for name, xs in self._state().items()}
 
     def load_state_dict(self, state: State) -> None:
-        """The learning rate stays the config's."""
-        moments = {int(i): {name: x.clone() for name, x in one.items()} for i, one in state.items()}
-        self._adam.load_state_dict({**self._adam.state_dict(), "state": moments})
+        for name, tensors in self._state().items():
+            for ours, saved in zip(tensors, state[name], strict=True):
+                ours.copy_(saved)
+
+    def _state(self) -> dict[str, list[Tensor]]:
+        return {"means": self._means, "squares": self._squares, "count": [self._count]}
 
 
-def ascent_loss(objective: Tensor, weights: Tensor | None = None) -> Tensor:
-    """Minus the weighted mean of `objective`, which is REINFORCE's loss with those advantages."""
-    advantages = objective.new_ones(1, 1) if weights is None else weights
-    return rlfuse.policy_loss(objective, None, advantages, objective=_REINFORCE).loss
+def ascent_loss(objective: Tensor) -> Tensor:
+    """Minus the mean of `objective`, which is REINFORCE's loss with advantages of 1."""
+    return rlfuse.policy_loss(objective, None, objective.new_ones(1, 1), objective=_REINFORCE).loss
 
 
 class Tally:

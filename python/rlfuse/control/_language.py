@@ -159,7 +159,10 @@ def _load(model: Any, tokenizer: Any) -> tuple[Any, Any]:
         raise TypeError(f"model must be a hub name, a folder or a causal model, got {model!r}")
     if tokenizer is None:
         raise ValueError("tokenizer must be given with a loaded model, got None")
-    dtypes = {x.dtype for x in model.parameters() if x.requires_grad}
+    trained = [x for x in model.parameters() if x.requires_grad]
+    if len({x.device for x in trained}) > 1 or not all(x.is_contiguous() for x in trained):
+        raise ValueError("model must have its trainable parameters contiguous and on one device")
+    dtypes = {x.dtype for x in trained}
     if dtypes != {torch.float32}:
         raise ValueError(
             "model must have trainable parameters, all float32, as small steps round away in half "

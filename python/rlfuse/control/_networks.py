@@ -1,7 +1,7 @@
 """The networks that learn."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from rlfuse.control._policy import Design
 from rlfuse.control._spaces import Bounds
+
+_Layer = tuple[Tensor, Tensor]
 
 
 class Mlp(nn.Module):
@@ -44,12 +46,18 @@ class Mlp(nn.Module):
         self._twins, self._activate = twins, torch.relu_ if last_gain is None else torch.tanh_
 
     def forward(self, x: Tensor) -> Tensor:
-        affine = torch.baddbmm if self._twins else torch.addmm
         if self._twins:
-            x = x.expand(2, -1, -1)
-        for weight, bias in self._layers[:-1]:
+            return self._run(torch.baddbmm, self._layers, x.expand(2, -1, -1))
+        return self._run(torch.addmm, self._layers, x)
+
+    def first_twin(self, x: Tensor) -> Tensor:
+        """Only `x` gets a gradient from it."""
+        return self._run(torch.addmm, [(w.data[0], b.data[0]) for w, b in self._layers], x)
+
+    def _run(self, affine: Callable[..., Tensor], layers: Sequence[_Layer], x: Tensor) -> Tensor:
+        for weight, bias in layers[:-1]:
             x = self._activate(affine(bias, x, weight))
-        weight, bias = self._layers[-1]
+        weight, bias = layers[-1]
         return affine(bias, x, weight)
 
 
@@ -70,10 +78,9 @@ class Actor(Mlp):
 
 
 @torch.no_grad()
-def follow(target: Sequence[Tensor], online: Sequence[Tensor], tau: float) -> None:
+def follow(target: list[Tensor], online: list[Tensor], tau: float) -> None:
     """The soft update, `target += tau (online - target)`."""
-    for slow, fast in zip(target, online, strict=True):
-        slow.lerp_(fast, tau)
+    torch._foreach_lerp_(target, online, tau)
 
 
 def snapshot(module: nn.Module) -> dict[str, Tensor]:

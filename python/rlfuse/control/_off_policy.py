@@ -28,7 +28,7 @@ class OffPolicy(ABC):
         states, actions = design.states.size, design.actions.size
         self._critics = Mlp((states + actions, *design.hidden, 1), generator, twins=True)
         self._target_critics = copy.deepcopy(self._critics).requires_grad_(False)
-        self._slow_critics = list(self._target_critics.parameters())
+        self._slow_critics: list[Tensor] = list(self._target_critics.parameters())
         self._networks = nn.ModuleDict(
             {"actor": actor, "critics": self._critics, "target_critics": self._target_critics}
         )
@@ -134,7 +134,8 @@ class Sac(OffPolicy):
         self._climb(values.sub(logprobs, alpha=alpha), tally)
 
         entropy = -logprobs.detach().mean(0, keepdim=True)
-        self._descents["alpha"].step(ascent_loss(self._log_alpha, self._target_entropy - entropy))
+        # The slope, in ln alpha, of ln alpha (entropy - target).
+        self._descents["alpha"].apply([entropy - self._target_entropy])
         self._follow_critics()
         tally.add(alpha=alpha, entropy=entropy)
 
@@ -152,14 +153,14 @@ class Td3(OffPolicy):
     ) -> None:
         super().__init__(config, design, actor, generator)
         self._target_actor = copy.deepcopy(actor).requires_grad_(False)
-        self._slow_actor = list(self._target_actor.parameters())
+        self._slow_actor: list[Tensor] = list(self._target_actor.parameters())
         self._networks["target_actor"] = self._target_actor
 
     def _learn(self, batch: Sample, tally: Tally) -> None:
         self._fit_critics(batch, tally, self._target_actions(batch.next_states))
         if self._updates % given(self._algorithm.policy_delay) == 0:
-            actions = self._actor(batch.states).tanh()
-            self._climb(_values(self._critics, batch.states, actions)[0], tally)
+            pairs = torch.cat([batch.states, self._actor(batch.states).tanh()], 1)
+            self._climb(self._critics.first_twin(pairs).squeeze(1), tally)
             self._follow_critics()
             follow(
                 self._slow_actor, self._descents["policy"].parameters, given(self._algorithm.tau)
