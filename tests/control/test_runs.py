@@ -154,9 +154,9 @@ def test_learns_an_action_far_from_the_unit_range(name):
         env__kwargs={"low": 10, "high": 14, "target": 13},
         train__steps=8,
         rollout__steps=40,
-        train__lr=0.003 if name == "ppo" else 0.001,
+        train__lr=0.01 if name == "ppo" else 0.001,
         train__critic_lr=0.01,
-        model__hidden=[32, 32],
+        model__hidden=[16] if name == "ppo" else [32, 32],
     )
     if name != "ppo":
         config["algorithm.random_steps"] = 80
