@@ -4,10 +4,10 @@ import time
 
 import psutil
 import pytest
-from support.tiny_models import save_checkpoint
 
 from rlfuse.rewards import _lookup, register
 from rlfuse.train import fit
+from support.tiny_models import save_checkpoint
 
 
 @pytest.mark.slow

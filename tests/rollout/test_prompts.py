@@ -46,6 +46,14 @@ def test_chat_template_arguments_reach_the_template():
         sent({"prompt": "q"}, **keys)
 
 
+def test_the_row_that_a_chat_template_refuses_is_named():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template += "{% if messages[1] %}{{ raise_exception('no') }}{% endif %}"
+    tasks = list(read_tasks([{"prompt": "q"}, chat(("system", "S"), ("user", "q"))]))
+    with pytest.raises(ValueError, match=r"row 2: the model's chat template refuses it: no"):
+        Prompter(tokenizer, DataConfig()).texts(tasks)
+
+
 def test_a_model_without_a_chat_template_takes_a_template_but_no_system_prompt():
     plain = tiny_tokenizer(chat=False)
     assert sent({"prompt": "q"}, plain, prompt_template="Q: {prompt} A:") == "Q: q A:"

@@ -60,7 +60,7 @@ def task_from_row(row: Any, columns: Columns, *, origin: str, source: str) -> Ta
     for key in list(extra):
         if (name := _folded(key)) in _LAYOUT_KEYS:
             extra.setdefault(name, extra[key])
-    if ending := _GSM8K_ENDING.search(answer):
+    if ending := _GSM8K_ENDING.match(answer, answer.rfind("####")):
         answer, source = ending[1].replace(",", ""), GSM8K
     if "chain" in extra:
         answer = _CALC_X_THOUSANDS.sub("", answer)

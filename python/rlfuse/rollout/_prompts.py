@@ -30,30 +30,36 @@ class Prompter:
         return prompt_messages(task, self._config.system_prompt, self._config.prompt_template)
 
     def encode(self, task: Task) -> list[int]:
-        return self.tokenize([self.text(task)])[0]
+        return self.tokenize(self.texts([task]))[0]
 
-    def text(self, task: Task) -> str:
+    def texts(self, tasks: Sequence[Task]) -> list[str]:
         """Apply the chat template. A model without one gets a plain prompt's text as it is."""
-        messages = self.messages(task)
         if not self._is_chat:
-            if len(messages) > 1:
-                raise ValueError(
-                    f"{task.origin}: the prompt has {len(messages)} messages, but the model's "
-                    "tokenizer has no chat template; use a chat model, or plain prompts and no "
-                    "data.system_prompt"
-                )
-            return str(messages[0]["content"])
+            return [self._plain(task) for task in tasks]
+        chats = [self.messages(task) for task in tasks]
         try:
-            text: str = self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False, **self.template_kwargs
+            texts: list[str] = self._tokenizer.apply_chat_template(
+                chats, add_generation_prompt=True, tokenize=False, **self.template_kwargs
             )
         except (TemplateError, TypeError, ValueError) as error:
+            if len(tasks) > 1:  # one at a time, to name the row
+                return [self.texts([task])[0] for task in tasks]
             raise ValueError(
-                f"{task.origin}: the model's chat template refuses it: {error}"
+                f"{tasks[0].origin}: the model's chat template refuses it: {error}"
             ) from None
-        return text
+        return texts
 
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
-        """Encode what `text` returned. A chat template writes its own special tokens."""
+        """Encode what `texts` returned. A chat template writes its own special tokens."""
         encoded = self._tokenizer(list(texts), add_special_tokens=not self._is_chat, verbose=False)
         return [list(ids) for ids in encoded["input_ids"]]
+
+    def _plain(self, task: Task) -> str:
+        messages = self.messages(task)
+        if len(messages) > 1:
+            raise ValueError(
+                f"{task.origin}: the prompt has {len(messages)} messages, but the model's "
+                "tokenizer has no chat template; use a chat model, or plain prompts and no "
+                "data.system_prompt"
+            )
+        return str(messages[0]["content"])

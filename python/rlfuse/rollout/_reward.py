@@ -120,7 +120,9 @@ class Reward:
     def _recall(self, batch: Sequence[Arguments], cache: Cache[Score]) -> list[Score]:
         """Equal answers within a batch are computed once too. One without a key has its place."""
         keys = [cache_key(arguments) or place for place, arguments in enumerate(batch)]
-        known = {key: hit for key in keys if isinstance(key, bytes) and (hit := cache.get(key))}
+        known: dict[bytes | int, Score] = {
+            key: hit for key in keys if isinstance(key, bytes) and (hit := cache.get(key))
+        }
         new = {key: place for place, key in enumerate(keys) if key not in known}
         computed = self._compute([batch[place] for place in new.values()])
         for key, score in zip(new, computed, strict=True):

@@ -74,7 +74,7 @@ def _lengths(tasks: Sequence[Task], prompter: Prompter, limit: float) -> Iterato
     """Yield each prompt's tokens, or an upper bound where that is within `limit`."""
     rest, known_good = iter(tasks), False
     while batch := list(islice(rest, _BATCH)):
-        texts = [prompter.text(task) for task in batch]
+        texts = prompter.texts(batch)
         lengths = [_most_tokens(text) for text in texts]
         # The first batch is tokenized whole, to find a tokenizer that has no vocabulary.
         if unsure := [i for i, most in enumerate(lengths) if most > limit or not known_good]:
