@@ -91,6 +91,8 @@ def test_other_settings_do_not_resume_a_run(settings, change, message):
     config = (settings["run.dir"] / "config.yaml").read_text()
     with pytest.raises(ValueError, match=message):
         fit(settings | change)
+    with pytest.raises(ValueError, match=r"was given \[\] in Python, not \['val_data'\]"):
+        fit(settings, val_data=[{"prompt": "a"}])
     assert (settings["run.dir"] / "config.yaml").read_text() == config
     assert len(metrics_of(settings["run.dir"])) == 2
 

@@ -92,6 +92,7 @@ def test_the_run_folder(run):
         "format_version": 1,
         "val_reward_before": run.result.val_reward_before,
         "val_reward_after": run.result.val_reward_after,
+        "objects": ["train_data", "reward"],
         "model_step": STEPS,
     }
 

@@ -1,5 +1,7 @@
 """`rlfuse train`, from Python."""
 
+from dataclasses import replace
+
 from rlfuse.data._sources import Source
 from rlfuse.rewards._lookup import RewardFunction
 from rlfuse.train._kinds import build_job
@@ -23,4 +25,6 @@ def fit(
     """
     settings = build_config(read_settings(config))
     check_usable(settings)
-    return run_job(build_job(settings, train_data=train_data, val_data=val_data, reward=reward))
+    objects = {"train_data": train_data, "val_data": val_data, "reward": reward}
+    given = tuple(name for name, value in objects.items() if value is not None)
+    return run_job(replace(build_job(settings, **objects), objects=given))

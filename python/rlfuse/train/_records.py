@@ -132,6 +132,7 @@ class Job(Generic[_Request, _Result]):
     make_worker: Callable[..., RolloutWorker[_Request, _Result]]
     make_learner: Callable[..., Learner[_Result]]
     layout: Layout
+    objects: tuple[str, ...] = ()  # what Python gave in place of keys: "train_data", "agent"
     # Raises if this machine lacks what the job needs. A dry run doesn't ask.
     check: Callable[[], None] = lambda: None
     # Open in the driver for as long as there are workers. It gets a folder for its logs.

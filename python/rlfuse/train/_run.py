@@ -32,7 +32,7 @@ def run_job(job: Job[Any, Any]) -> Result:
     job.check()
     with (
         closing(Display(job.config.train.steps)) as display,
-        closing(RunFolder(job.config)) as folder,
+        closing(RunFolder(job.config, job.objects)) as folder,
     ):
         if folder.is_finished():
             display.say(f"The run in {folder.path} is finished. To go on, raise train.steps.")

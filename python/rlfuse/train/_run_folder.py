@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import datetime
 from itertools import count
@@ -62,7 +63,7 @@ def read_facts(path: Path) -> dict[str, Any]:
 class RunFolder:
     """Holds the folder's lock, which the system releases however the process ends."""
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: Settings, objects: Sequence[str] = ()) -> None:
         check_usable(config)
         self.path = Path(config.run.dir).expanduser() if config.run.dir else _new_folder()
         self.path.mkdir(parents=True, exist_ok=True)
@@ -72,7 +73,7 @@ class RunFolder:
         self.last_step = 0
         self._lock = _lock(self.path)
         try:
-            self._open(config)
+            self._open(config, objects)
         except BaseException:
             self.close()
             raise
@@ -120,22 +121,27 @@ class RunFolder:
         self._note(model_step=self._steps, val_reward_after=validation.reward)
         shutil.rmtree(old, ignore_errors=True)
 
-    def _open(self, config: Settings) -> None:
+    def _open(self, config: Settings, objects: Sequence[str]) -> None:
         self._facts: dict[str, Any] = {"format_version": FORMAT_VERSION}
         has_steps = self._metrics.exists() and self._metrics.stat().st_size > 0
         if has_steps or self.checkpoint.exists() or self.model.exists():
             self._facts = read_facts(self.path)
-            self._check_resumable(config)
+            self._check_resumable(config, objects)
             if self.is_finished():
                 return
         for leftover in self.path.glob(f"*{PARTIAL}"):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
-        self._note()
+        self._note(objects=list(objects))
         with replacing(self.path / "config.yaml") as partial:
             # Without the folder, the file can start another run.
             partial.write_text(config_yaml(config, {"run.dir": None}), encoding="utf-8")
 
-    def _check_resumable(self, config: Settings) -> None:
+    def _check_resumable(self, config: Settings, objects: Sequence[str]) -> None:
+        if (given := self._facts.get("objects", list(objects))) != list(objects):
+            raise ValueError(
+                f"run.dir: {self.path} already holds a run that was given {given} in Python, not "
+                f"{list(objects)}; pass the same to resume it, or choose a new folder"
+            )
         stored = build_config(read_settings(self.path / "config.yaml"))
         old, new = _by_key(stored), _by_key(config)
         for key, value in new.items():
@@ -156,7 +162,7 @@ class RunFolder:
         if (done := saved_step(self.checkpoint)) > self._steps:
             raise ValueError(f"train.steps is {self._steps}, but {self.path} is at step {done}")
 
-    def _note(self, **facts: float) -> None:
+    def _note(self, **facts: Any) -> None:
         self._facts.update(facts)
         with replacing(self.path / "run.json") as partial:
             partial.write_text(json.dumps(self._facts, default=float) + "\n")
