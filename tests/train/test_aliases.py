@@ -79,8 +79,8 @@ SAME = {
     "custom_reward_function.name=good_accuracy": "reward.name=good_accuracy",
     "reward.custom_reward_function.name=f reward.custom_reward_function.path=r.py "
     "reward.custom_reward_function.reward_kwargs.a=1": "reward.name=r.py:f reward.kwargs.a=1",
-    "data.train_files=['a.parquet'] data.val_files=007 data.val_max_samples=9 data.seed=3": (
-        "data.train=a.parquet data.val=007 data.val_size=9 run.seed=3"
+    "data.train_files=['a.csv',b.csv] data.val_files=007 data.val_max_samples=9 data.seed=3": (
+        "data.train=a.csv,b.csv data.val=007 data.val_size=9 run.seed=3"
     ),
     "data.train_batch_size=16 data.max_response_length=64 data.max_prompt_length=32": (
         "train.prompts_per_step=16 rollout.max_new_tokens=64 data.max_prompt_length=32"
@@ -206,7 +206,6 @@ def test_ignored_keys_are_listed_once_with_their_reasons(capsys):
         ("@actor.use_kl_loss=True algorithm.use_kl_in_reward=True", "in the loss or in the reward"),
         ("@actor.use_kl_loss=maybe", "expected true or false"),
         ("algorithm.adv_estimator=remax", "adv_estimator=remax: expected one of grpo"),
-        ("data.train_files=[a,b]", "merge the files"),
         ("trainer.total_epochs=15", "set train.steps"),
         ("@rollout.top_k=50 reward_model.enable=True", "top-k sampling\n  reward_model.enable="),
         ("@actor.optim.lrr=1", "did you mean actor_rollout_ref.actor.optim.lr?"),

@@ -1,14 +1,20 @@
 import json
 import re
+import sys
+from contextlib import closing, nullcontext
 from itertools import combinations
 from math import inf, nan
+from pathlib import Path
 from statistics import fmean
 
 import pytest
 
 from rlfuse.cli import main
+from rlfuse.train import _actors, _cluster, _placement
 from rlfuse.train._eval import pass_at_k, read_eval
 from rlfuse.train._records import Attempt
+from rlfuse.train._settings import config_yaml
+from support.in_process import make_job, run_here
 from support.tiny_models import save_checkpoint
 
 # Every key that the first release wrote, with its defaults.
@@ -72,6 +78,56 @@ def test_a_released_run_is_scored_on_ray_and_left_as_it_was(run, capsys):
         assert f"pass@{k}   {scores[f'pass@{k}']:.1%}" in out
     assert "on 3 validation tasks x 6 attempts" in out
     assert sorted(run.rglob("*")) == before
+
+
+@pytest.fixture
+def without_ray(monkeypatch):
+    monkeypatch.setattr(_cluster, "ray_cluster", nullcontext)
+    monkeypatch.setattr(_placement, "reserve", nullcontext)
+    monkeypatch.setattr(
+        _actors, "start_workers", lambda job, _: closing(job.make_worker(device="cpu"))
+    )
+
+
+@pytest.mark.usefixtures("without_ray")
+def test_a_gymnasium_run_gets_its_validation_again_and_pass_at_k_on_request(run, capsys):
+    pytest.importorskip("gymnasium")
+    job = make_job(
+        {"env.id": "CartPole-v1", "train.steps": 1, "rollout.steps": 64, "train.val_episodes": 2}
+    )
+    trained = run_here(job)
+    (run / "model").rmdir()
+    trained.learner.save(run / "model")
+    (run / "config.yaml").write_text(config_yaml(job.config))
+
+    assert main(["eval", "run"]) == 0
+    assert capsys.readouterr().out.splitlines()[1:] == [
+        f"Greedy:  mean reward {trained.after.reward:.3f} on 2 validation episodes"
+    ]
+    words = ["eval.samples=3", "eval.threshold=20", "train.val_episodes=4", "eval.output=a.json"]
+    assert main(["eval", "run", *words]) == 0
+    scores = json.loads((run.parent / "a.json").read_text())
+    passes = [one["reward"] >= 20 for one in scores["sampled"]["attempts"]]
+    assert len(passes) == 12
+    assert 0 < scores["pass@1"] == pytest.approx(fmean(passes))
+
+
+@pytest.mark.usefixtures("without_ray")
+def test_episodes_are_played_against_the_server_that_the_config_starts(run):
+    save_checkpoint(run / "model")
+    (run / "games.jsonl").write_text('{"prompt": "Play", "item_id": "textcraft_3"}\n')
+    server = Path(__file__).parents[1] / "support" / "agentgym_server.py"
+    words = [
+        *["env.name=textcraft", "env.action_parser=text", "episode.max_turns=2"],
+        f"env.server={json.dumps([sys.executable, str(server), '{port}', 'pids'])}",
+        *["data.val=run/games.jsonl", "rollout.max_new_tokens=3", "eval.k=2", "eval.output=a.json"],
+    ]
+    assert main(["eval", "run/model", *words]) == 0
+    attempts = json.loads((run.parent / "a.json").read_text())["sampled"]["attempts"]
+    assert [one["error"] for one in attempts] == [None, None]
+    for one in attempts:
+        assert "task 3" in json.dumps(one["transcript"])
+        assert [message["role"] for message in one["transcript"]].count("assistant") == 2
 
 
 def test_keys_override_the_runs_and_a_model_gets_the_defaults(run):

@@ -97,14 +97,12 @@ def _if_positive(target: str, otherwise: Any = None, need: Need | None = None) -
     return Alias(target, convert, need=need)
 
 
-def _one_file(target: str) -> Alias:
+def _files(target: str) -> Alias:
     def convert(value: Any, _: Given) -> Mapping[str, Any]:
         files = value if isinstance(value, list | tuple) else [value]
-        if len(files) != 1:
-            raise ValueError(f"{target} is one file or data set; merge the files")
-        return {target: files[0]}
+        return {target: ",".join(map(str, files))}
 
-    return Alias(target, convert, note="a list must hold one file", kind=list[str])
+    return Alias(target, convert, note="a list is joined by commas", kind=list[str])
 
 
 def _reward_file(prefix: str) -> Convert:
@@ -266,8 +264,8 @@ _ALIASES: dict[str, Rule] = {
         Ignored("it belongs to a feature that is off"),
     ),
     "reward_model.reward_kwargs.*": Alias("reward.kwargs.*"),
-    "data.train_files": _one_file("data.train"),
-    "data.val_files": _one_file("data.val"),
+    "data.train_files": _files("data.train"),
+    "data.val_files": _files("data.val"),
     "data.val_max_samples": _if_positive("data.val_size"),
     "data.train_batch_size": Alias("train.prompts_per_step"),
     "data.max_response_length": Alias("rollout.max_new_tokens"),
