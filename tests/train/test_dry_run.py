@@ -150,3 +150,15 @@ def test_a_job_without_a_language_model_gets_its_placement(large):
 def test_errors(large, settings, gpus, memory, message):
     with pytest.raises(ValueError, match=message):
         describe(large(settings), gpus, memory)
+
+
+@pytest.mark.parametrize(
+    ("data", "episode", "tokens"),
+    [({}, None, 512), ({"max_prompt_length": 30}, None, 37), ({}, 90, 90)],
+)
+def test_a_rows_length_follows_the_limits(tiny, data, episode, tokens):
+    config = config_of(tiny, max_new_tokens=7)
+    config.data = replace(config.data, **data)
+    if episode:
+        config.env.name, config.episode.max_tokens = "any", episode
+    assert estimate(config).row_tokens == tokens

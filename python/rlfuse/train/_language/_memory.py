@@ -62,7 +62,7 @@ def estimate(config: Config) -> Estimate:
         raise ValueError(
             f"rollout.tensor_parallel_size={parts} must divide the model's {shape.heads} heads"
         )
-    row_tokens = min(_row_tokens(config), shape.positions)
+    row_tokens = _row_tokens(config, shape.positions)
     cached_heads = math.ceil(shape.cached_heads / parts)
     return Estimate(
         parameters=parameters,
@@ -88,7 +88,7 @@ class _Shape:
     head_width: int
     mlp_width: int  # of all the experts that a token uses
     vocabulary: int
-    positions: int
+    positions: int  # 0 without a limit
 
     @classmethod
     def of(cls, lm: Any) -> "_Shape":
@@ -109,7 +109,7 @@ class _Shape:
             head_width=get("head_dim", width // max(heads, 1)),
             mlp_width=mlp_width * get("num_experts_per_tok", 1),
             vocabulary=config.vocab_size,
-            positions=get("max_position_embeddings", 2**31),
+            positions=get("max_position_embeddings", 0),
         )
 
 
@@ -164,11 +164,12 @@ def _activations(config: Config, shape: _Shape, row_tokens: int, size: int) -> i
     return tokens * kept + min(tokens, _GPU_CHUNK_ROWS) * shape.vocabulary * _FP32
 
 
-def _row_tokens(config: Config) -> int:
-    one_turn = (config.data.max_prompt_length or _PROMPT_TOKENS) + (
-        config.rollout.max_new_tokens or 0
-    )
-    return one_turn
+def _row_tokens(config: Config, positions: int) -> int:
+    answer = config.rollout.max_new_tokens or 0
+    tokens = (config.data.max_prompt_length or _PROMPT_TOKENS) + answer
+    if config.has_episodes:
+        tokens = config.episode.max_tokens or positions or tokens
+    return min(tokens, positions or tokens)
 
 
 def _sampled_rows(config: Config) -> int:
