@@ -16,6 +16,8 @@ from rlfuse.rollout._vllm._isolation import isolated
 from rlfuse.rollout._vllm._weights import CheckpointFormat, in_shared_memory, load_skeleton
 from rlfuse.rollout._vllm._worker import Extension
 
+_ROUNDING = 0.15  # of a log-prob from bf16 logits near 30
+
 
 class VllmSampler:
     def __init__(self, model: ModelConfig, config: RolloutConfig, device: str) -> None:
@@ -29,6 +31,7 @@ class VllmSampler:
             self._llm = _start(model, config, device)
         try:
             self._format = CheckpointFormat(skeleton, self._llm.collective_rpc("rlfuse_prepare")[0])
+            self._check_reloading()
         except BaseException:
             self.close()
             raise
@@ -77,6 +80,22 @@ class VllmSampler:
         if sleeping := [tag for tag in tags if tag in self._asleep]:
             self._llm.wake_up(sleeping)
             self._asleep.difference_update(sleeping)
+
+    def _check_reloading(self) -> None:
+        """vLLM rearranges weights for its kernels, and a reload that gets that wrong is silent."""
+
+        def likeliest() -> list[float]:
+            prompts = [Prompt(range(first, first + 4), 1, seed=0) for first in range(0, 32, 4)]
+            groups = self.sample(prompts, Sampling(max_new_tokens=1, temperature=0))
+            return [group[0].logprobs[0] for group in groups]
+
+        before = likeliest()
+        self.load_weights({})
+        if not np.allclose(likeliest(), before, rtol=0, atol=_ROUNDING, equal_nan=True):
+            raise ValueError(
+                "rollout.engine: this vLLM can't update this model's weights, as loading the same "
+                "ones again changed its log-probs"
+            )
 
     def _check_room(self, tokens: int) -> None:
         """vLLM lowers its length limit to what its cache holds, and would cut answers there."""

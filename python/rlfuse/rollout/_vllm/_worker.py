@@ -37,7 +37,7 @@ class Extension:
         with set_current_vllm_config(self.vllm_config):
             self.reload_weights(weights_iterator=iter((self._rlfuse_checkpoint | tensors).items()))
             if self.device.type == "cpu":
-                _repack_heads(self.get_model())
+                _repack(self.get_model())
 
     def rlfuse_set_temperature(self: Any, temperature: float) -> None:
         self._rlfuse_logits.temperature = temperature
@@ -47,13 +47,15 @@ class Extension:
         return bool(self._rlfuse_logits.used)
 
 
-def _repack_heads(model: Any) -> None:
-    """On a CPU a head computes with a packed copy, which a tied embedding's update leaves stale."""
+def _repack(model: Any) -> None:
+    """vLLM packs weights for its CPU kernels, but a reload misses tied heads and experts."""
     from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
     for module in model.modules():
         if isinstance(module, ParallelLMHead):
             module.quant_method.process_weights_after_loading(module)
+        elif hasattr(module, "w13_weight"):
+            module.quant_method.moe_kernel.fused_experts.process_weights_after_loading(module)
 
 
 class _TemperedLogits:
