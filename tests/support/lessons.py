@@ -8,27 +8,22 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rlfuse.data import Task
 from rlfuse.rollout._records import Group, Segment, Trajectory
+from rlfuse.train._language._config import Config
 from rlfuse.train._learning._learner import PolicyLearner
-from rlfuse.train._settings import build_config, read_settings
 from support import oracle
 
 PROMPT = (5, 6, 7)
 TEMPERATURE = 0.7
-_SECTIONS = {
-    "model": "dtype attention lora_rank lora_alpha lora_targets gradient_checkpointing offload",
-    "train": "lr steps max_grad_norm weight_decay warmup_steps schedule max_staleness "
-    "micro_batch_tokens micro_batch_rows",
-    "rollout": "max_new_tokens",
-    "run": "seed",
-}
 
 
 def config_of(path, **keys):
     """Keys go without their section."""
-    sections = {key: section for section, names in _SECTIONS.items() for key in names.split()}
-    settings = {f"{sections.get(key, 'algorithm')}.{key}": value for key, value in keys.items()}
-    fixed = {"model.path": str(path), "rollout.temperature": TEMPERATURE}
-    return build_config(read_settings(fixed | settings))
+    config = Config()
+    sections = config.algorithm, config.model, config.train, config.rollout, config.run
+    for key, value in {"path": str(path), "temperature": TEMPERATURE, **keys}.items():
+        setattr(next(section for section in sections if hasattr(section, key)), key, value)
+    config.algorithm.resolve()
+    return config
 
 
 def learner_of(path, **keys):
@@ -78,10 +73,10 @@ def episodes():
 
 def plain_scores(model, groups):
     """A padded row for each trajectory, which holds the sampled tokens of all its segments."""
-    rows = []
+    logits, rows = by_segment(lambda ids: model(input_ids=ids).logits.double(), groups), []
     for number, one_group in enumerate(groups):
         for one in one_group.trajectories:
-            parts = [_segment_scores(model, s) for s in one.segments if any(s.sampled)]
+            parts = [_segment_scores(logits[s], s) for s in one.segments if any(s.sampled)]
             if parts:
                 scores = torch.cat(parts)
                 if not any(s.rewards for s in one.segments):
@@ -103,9 +98,15 @@ def plain_scores(model, groups):
     )
 
 
-def _segment_scores(model, one):
+def by_segment(forward, groups):
+    """The outputs that predict each segment's tokens. Padding comes after, so none sees it."""
+    segments = [s for g in groups for one in g.trajectories for s in one.segments]
+    outputs = forward(pad_sequence([torch.tensor(s.tokens) for s in segments], batch_first=True))
+    return {s: row[: len(s.tokens) - 1] for s, row in zip(segments, outputs, strict=True)}
+
+
+def _segment_scores(logits, one):
     ids = torch.tensor(one.tokens)
-    logits = model(input_ids=ids[None]).logits[0, :-1].double()
     scores = oracle.token_logprobs(logits, ids[1:], temperature=TEMPERATURE)
     given = (torch.tensor(x).double()[1:] for x in (one.logprobs, one.rewards or [0] * len(ids)))
     return torch.stack([*scores, *given], 1)[torch.tensor(one.sampled[1:])]

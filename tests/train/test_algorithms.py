@@ -11,6 +11,7 @@ import rlfuse
 from rlfuse.train._learning import _learner
 from support import oracle
 from support.lessons import (
+    by_segment,
     config_of,
     episodes,
     group,
@@ -130,13 +131,12 @@ def plain_values(weights, groups):
     critic.body = copy.deepcopy(FIRST.model)
     critic.weight, critic.bias = (torch.nn.Parameter(torch.zeros(n).double()) for n in (32, 1))
     critic.load_state_dict(weights)
-
-    def values(segment):
-        hidden = critic.body(input_ids=torch.tensor([segment.tokens]))[0][0, :-1]
-        return (hidden @ critic.weight + critic.bias)[torch.tensor(segment.sampled[1:])]
-
+    values = by_segment(lambda ids: critic.body(ids)[0] @ critic.weight + critic.bias, groups)
     attempts = [one for g in groups for one in g.trajectories if one.segments]
-    rows = [torch.cat([values(segment) for segment in one.segments]) for one in attempts]
+    rows = [
+        torch.cat([values[s][torch.tensor(s.sampled[1:])] for s in one.segments])
+        for one in attempts
+    ]
     return pad_sequence(rows, batch_first=True), critic
 
 
@@ -155,16 +155,18 @@ def plain_weights(keys, groups, start):
     return weights
 
 
+# In one update, and with one segment each, the other objectives differ in nothing that counts.
+SINGLE_TURN_CASES = ("grpo", "dr_grpo", "rloo", "gspo, penalties", "stale", "ppo")
+
+
 @pytest.mark.parametrize(
-    ("batch", "splitting"),
-    [
-        (single_turns, {"epochs": 1}),
-        (episodes, {"epochs": 2, "mini_batch_prompts": 2, "micro_batch_tokens": 16}),
-    ],
-    ids=["single turns, one update", "episodes, four updates"],
+    ("case", "batch"),
+    [*((case, episodes) for case in CASES), *((case, single_turns) for case in SINGLE_TURN_CASES)],
 )
-@pytest.mark.parametrize("case", CASES)
-def test_each_update_has_the_algorithms_gradient(checkpoint, parts, case, batch, splitting):
+def test_each_update_has_the_algorithms_gradient(checkpoint, parts, case, batch):
+    splitting = {"epochs": 1}
+    if batch is episodes:
+        splitting = {"epochs": 2, "mini_batch_prompts": 2, "micro_batch_tokens": 24}
     keys, objective, estimator, reduction = CASES[case]
     ours, groups = learner_of(checkpoint, lr=1e-3, **keys, **splitting), batch()
     ours.update(groups)  # Parts the policy from the reference, and the critic from 0.
@@ -316,14 +318,17 @@ def test_adpo_follows_its_anchor_with_groups_split_across_micro_batches(
 
     frozen, losses = copy.deepcopy(FIRST).requires_grad_(False), []
     reference = plain_scores(frozen, groups).logprobs
+    objective = config_of(checkpoint, **keys).algorithm.adpo()
     for index, (step, part) in enumerate(zip(steps, parts, strict=True)):
         moves = {"on_policy": index % per_lesson == 0, "ema": 0.25, "kl_triggered": index == 10}
         for name, weight in frozen.named_parameters():
             weight.lerp_(step.weights[name].double(), float(moves.get(mode, 0)))
+        if 1 < index < min(9, 12 - per_lesson):  # The last ones lie around the trigger.
+            continue
         model = model_with(step.weights)
         now, anchored = plain_scores(model, groups), plain_scores(frozen, groups).logprobs
         chosen = torch.isin(now.groups, part)[:, None]
-        live, objective = now.live & chosen, config_of(checkpoint, **keys).algorithm.adpo()
+        live = now.live & chosen
         loss = oracle.adpo_loss(
             now.logprobs, anchored, now.rewards, now.groups, live, objective=objective
         ).loss

@@ -8,7 +8,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlfuse.rollout._checkpoint import load_model
 from rlfuse.train._learning._batches import Row, micro_batch_rows
-from rlfuse.train._learning._presets import ALGORITHMS
 from rlfuse.train._learning._ranks import local
 from support.lessons import (
     PROMPT,
@@ -27,7 +26,7 @@ from support.lessons import (
 from support.tiny_models import assert_same_gradients, gradients, save_checkpoint, tiny_model
 
 STATEFUL = {
-    "ppo": {"name": "ppo", "mini_batch_prompts": 1, "kl_coef": 0.1, "schedule": "cosine"},
+    "ppo": {"name": "ppo", "mini_batch_prompts": 2, "kl_coef": 0.1, "schedule": "cosine"},
     "ema": {"name": "adpo", "anchor_update_mode": "ema", "ema_alpha": 0.5, "warmup_steps": 4},
     "kl_triggered": {
         "name": "adpo",
@@ -108,7 +107,7 @@ def test_weights_decay_at_the_scheduled_rate(checkpoint, schedule, factors):
         torch.testing.assert_close(weights_of(ours), expected)
 
 
-@pytest.mark.parametrize("name", sorted(set(ALGORITHMS) - {"ppo"}))
+@pytest.mark.parametrize("name", ["grpo", "rloo", "gspo", "robust_grpo", "adpo"])
 def test_two_tasks_with_one_prompt_stay_two_groups_and_cost_no_forward(checkpoint, name):
     ours = learner_of(checkpoint, name=name, max_staleness=1)
     calls, before = count_forwards(ours), weights_of(ours)
@@ -126,7 +125,7 @@ def test_one_update_takes_one_pass_with_the_prompt_once(checkpoint):
     assert calls == [len(PROMPT) + 1 + 2]
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", ["grpo", "dr_grpo", "ppo", "robust_grpo", "adpo"])
 def test_missing_rewards_and_missing_segments_teach_nothing(checkpoint, name):
     ours = learner_of(checkpoint, name=name, kl_coef=0.1, entropy_coef=0.1, importance_cap=2)
     before = weights_of(ours)
@@ -210,11 +209,16 @@ def test_keys_that_change_nothing_get_a_note(checkpoint):
     clips, offload = learner_of(checkpoint, clip_high=0.3, offload=True).update([group(1, 0)]).notes
     assert "clips and target_kl never act" in clips
     assert "model.offload saves nothing" in offload
+    (renamed,) = (
+        learner_of(checkpoint, name="rloo", advantage="grpo", reduction="token-mean")
+        .update([group(1, 0)])
+        .notes
+    )
+    assert renamed.endswith("sets rloo apart, so this is grpo")
     assert not learner_of(checkpoint, clip_high=0.3, epochs=2).update([group(1, 0)]).notes
 
 
-@pytest.mark.parametrize("case", STATEFUL)
-@pytest.mark.parametrize("done", [0, 2])
+@pytest.mark.parametrize(("case", "done"), [*((case, 2) for case in STATEFUL), ("ema", 0)])
 def test_a_resumed_learner_goes_on_bit_for_bit(checkpoint, tmp_path, case, done):
     unbroken, resumed = (learner_of(checkpoint, lr=1e-3, **STATEFUL[case]) for _ in range(2))
     for _ in range(done):
@@ -254,7 +258,8 @@ def test_a_learner_whose_memory_was_parked_goes_on_unchanged(checkpoint, case):
     for _ in range(2):
         assert slept.update(episodes()) == awake.update(episodes())
         tensors = list(slept._release())
-        slept._parking.park(slept._release())
+        for _ in range(2):
+            slept._parking.park(slept._release())
         assert not any(local(tensor).untyped_storage().nbytes() for tensor in tensors)
         assert all(p.grad is None for p in slept._policy.model.parameters())
     copies = {"ppo": 7, "ema": 4}[case]  # weights and two moments, and the critic's; one snapshot

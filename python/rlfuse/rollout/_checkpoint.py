@@ -25,7 +25,10 @@ def locate_model(name: str) -> str:
 def load_model(path: str, device: str, *, dtype: str = "float32") -> Any:
     """Return the model with dropout off, or the learner would score another policy than sampled."""
     with _naming(path):
-        model: Any = AutoModelForCausalLM.from_pretrained(path, dtype=getattr(torch, dtype))
+        # Kernels from the hub depend on the device, so samplers and learners could differ in them.
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            path, dtype=getattr(torch, dtype), use_kernels=False
+        )
     return model.to(device).eval()
 
 

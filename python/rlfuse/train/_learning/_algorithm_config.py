@@ -1,7 +1,7 @@
 """The `algorithm` keys of a language model."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields
 from typing import Any
 
 from rlfuse._keys import FRACTION, GIVEN, POSITIVE, Range, at_least, key, one_of
@@ -26,6 +26,7 @@ STALE_IMPORTANCE_CAP = 2.0
 
 _OWN = "the algorithm's"
 _BOUND = Range(lambda bound: bound >= 0, "at least 0 (inf is no bound)")
+_NOT_ADPO_KEYS = ("objective", "objective_kwargs", "advantage", "reduction", *CLIPS)
 _ADPO_KEYS = (
     *(option.name for option in fields(ADPO)),
     *("anchor_update_mode", "ema_alpha", "kl_threshold", "use_q_centering"),
@@ -118,8 +119,12 @@ class AlgorithmConfig:
     use_q_centering: bool = key(True, "accepted with either value: the target is always centred")
 
     def resolve(self) -> None:
-        defaults = self._defaults()
-        for name, value in defaults.items():
+        if self.name == "adpo":
+            # So that a GRPO run's config.yaml can be run again under this name.
+            for name in _NOT_ADPO_KEYS:
+                if getattr(self, name) == AlgorithmConfig()._defaults().get(name, MISSING):
+                    setattr(self, name, None)
+        for name, value in self._defaults().items():
             if getattr(self, name) is None:
                 setattr(self, name, value)
         if self.kl_coef and self.kl_estimator is None:
@@ -148,6 +153,13 @@ class AlgorithmConfig:
         defaults = self._defaults()
         return any(getattr(self, name) != defaults[name] for name in CLIPS)
 
+    def amounts_to(self) -> str:
+        """Return the algorithm whose defaults these keys are, or else `name`."""
+        for name in (self.name, *ALGORITHMS):
+            if AlgorithmConfig(name)._defaults().items() <= asdict(self).items():
+                return name
+        return self.name
+
     def domain(self, task: Task) -> str:
         """Return the task's value in the column `group_key`, where `a.b` looks inside `a`."""
         assert self.group_key is not None
@@ -174,8 +186,7 @@ class AlgorithmConfig:
     def _check_use(self) -> None:
         """A key that would do nothing must be at its default."""
         if self.name == "adpo":
-            others = ("objective", "objective_kwargs", "advantage", "reduction", *CLIPS)
-            self._refuse(others, "doesn't apply to adpo, which has a loss of its own")
+            self._refuse(_NOT_ADPO_KEYS, "doesn't apply to adpo, which has a loss of its own")
         else:
             self._refuse(_ADPO_KEYS, f"needs algorithm.name=adpo, got {self.name!r}")
         unused = (name for name in CLIPS if name not in option_defaults(self.objective))

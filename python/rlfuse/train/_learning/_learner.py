@@ -46,7 +46,7 @@ class PolicyLearner:
         self._cap = self._keys.importance_cap
         if self._cap is None and config.train.max_staleness:
             self._cap = STALE_IMPORTANCE_CAP
-        self._notes = list(_idle_keys(config, self._ranks))
+        self._notes = tuple(_idle_keys(config, self._ranks))
 
     def update(self, groups: Sequence[Group]) -> Update:
         self._parking.restore()
@@ -64,7 +64,7 @@ class PolicyLearner:
             grad_norm=norm,
             backend=active_backend(self._ranks.device),
             metrics=lesson.metrics,
-            notes=(*(self._notes if self._steps == 1 else ()), *lesson.notes),
+            notes=(*self._notes, *lesson.notes),
         )
 
     def _prepare(self, groups: Sequence[Group]) -> tuple[Lesson, Batch, Terms]:
@@ -185,6 +185,8 @@ class PolicyLearner:
 def _idle_keys(config: Config, ranks: Ranks) -> Iterator[str]:
     """Yield a note for each valid key that changes nothing in this run."""
     keys = config.algorithm
+    if (other := keys.amounts_to()) != keys.name:
+        yield f"other algorithm keys override all that sets {keys.name} apart, so this is {other}"
     one_part = (keys.mini_batch_prompts or math.inf) >= config.train.prompts_per_step
     if one_part and keys.epochs == 1 and (keys.has_own_clips() or keys.target_kl):
         yield (

@@ -64,7 +64,7 @@ class Network:
                 torch.autograd.backward(loss * ranks.size)  # FSDP2 averages over ranks
             for whole, part in zip(flat, outputs, strict=True):
                 micro.put(whole, part)
-        return ranks.sum(flat) if batch.rows else flat
+        return ranks.sum(flat) if batch.rows and results else flat
 
     def release(self) -> Iterator[Tensor]:
         """Drop what can be made again, and yield all else that takes memory."""

@@ -16,6 +16,9 @@ class Parking:
         self._parked: list[tuple[UntypedStorage, UntypedStorage]] = []
 
     def park(self, tensors: Iterable[Tensor]) -> None:
+        """Does nothing until those parked before are restored."""
+        if self._parked:
+            return
         for tensor in tensors:
             storage = tensor.untyped_storage()
             if size := storage.nbytes():  # 0 if another view of it is parked already
