@@ -58,7 +58,10 @@ def test_pass_at_k_is_the_share_of_all_subsets_that_hold_a_pass(k):
     assert pass_at_k(attempts, k, 1.0) == pytest.approx(by_counting(passes, k), abs=1e-12)
 
 
-def test_a_released_run_is_scored_on_ray_and_left_as_it_was(run, capsys):
+@pytest.mark.parametrize("on_ray", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_released_run_is_scored_and_left_as_it_was(on_ray, run, capsys, request):
+    if not on_ray:
+        request.getfixturevalue("without_ray")
     save_checkpoint(run / "model")
     before = sorted(run.rglob("*"))
     assert main(["eval", str(run), "eval.output=scores.json"]) == 0

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from rlfuse._keys import key
@@ -169,7 +169,6 @@ TEXTS = (
 )
 
 
-@settings(max_examples=60)
 @given(text=TEXTS)
 def test_a_written_config_reads_back_the_same(text, tmp_path):
     written = config("train.max_grad_norm=inf", "run.dir=here")
@@ -181,7 +180,6 @@ def test_a_written_config_reads_back_the_same(text, tmp_path):
     assert config(source=path) == written
 
 
-@settings(max_examples=60)
 @given(name=st.sampled_from(["train.lr", "rollout.stop", "reward.kwargs.a", "run"]), text=TEXTS)
 def test_any_word_is_read_or_explained(name, text):
     try:
