@@ -39,7 +39,7 @@ class Mlp(nn.Module):
                 bias.uniform_(-bound, bound, generator=generator)
             else:
                 gain = last_gain if weight is weights[-1] else math.sqrt(2)
-                nn.init.orthogonal_(weight, gain, generator)  # type: ignore[arg-type]
+                nn.init.orthogonal_(weight, gain, generator)
         self.weights, self.biases = nn.ParameterList(weights), nn.ParameterList(biases)
         # Indexing a ParameterList costs as much as a small layer.
         self._layers = list(zip(self.weights, self.biases, strict=True))
