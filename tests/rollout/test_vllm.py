@@ -147,9 +147,8 @@ def changed(ending=""):
 
 @pytest.mark.parametrize("ending", ["", "q_proj.weight", "embed_tokens.weight"])
 def test_weights_are_replaced_and_the_rest_kept(sampler, ending):
-    answers(sampler)
+    answers(sampler)  # fills the prefix cache, which no sleep clears here
     model, weights = changed(ending)
-    sampler.sleep()
     sampler.load_weights(weights)
     answered = answers(sampler)
     assert gap(model, answered) < CLOSE < FAR < gap(policy(), answered)
