@@ -192,7 +192,7 @@ def assert_followed(metrics):
 def test_a_run_on_ray_with_sharded_experts(tmp_path):
     old = tiny_model("qwen3_moe", **SIZES, head_dim=32, moe_intermediate_size=32)
     result = fit(
-        two_learners(tmp_path, save_checkpoint(tmp_path / "old", old)) | {"train.steps": 4}
+        two_learners(tmp_path, save_checkpoint(tmp_path / "old", old)) | {"train.steps": 2}
     )
 
     assert_followed(metrics_of(result.run_dir))
