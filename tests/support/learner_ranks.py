@@ -1,0 +1,112 @@
+"""One of several learners, for tests/train/test_learners.py: `learner_ranks RANK RANKS FOLDER`."""
+
+import math
+import sys
+from dataclasses import asdict
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from rlfuse.train._learning._ranks import local
+from support.lessons import (
+    assert_identical,
+    episodes,
+    group,
+    learner_of,
+    watch_steps,
+    weights_of,
+)
+
+CASES = {
+    "grpo": {"micro_batch_tokens": 16, "max_grad_norm": 0.1, "weight_decay": 0.1},
+    "dapo": {"name": "dapo", "max_staleness": 1, "gradient_checkpointing": True},
+    "dr_grpo": {"name": "dr_grpo", "kl_coef": 0.5, "offload": True},
+    "rloo": {"name": "rloo", "kl_coef": 0.5, "kl_in_reward": True},
+    "gspo": {"name": "gspo", "epochs": 2, "clip_low": 0.5, "clip_high": 0.5, "entropy_coef": 0.1},
+    "cispo": {"name": "cispo", "epochs": 3, "target_kl": 1e-12},
+    "robust_grpo": {"name": "robust_grpo", "group_key": "topic", "micro_batch_rows": 2},
+    "ppo": {"name": "ppo", "epochs": 1, "mini_batch_prompts": 2, "kl_coef": 0.5},
+    "adpo": {"name": "adpo", "anchor_update_mode": "ema", "ema_alpha": 0.5},
+    "lora": {
+        "name": "ppo",
+        "epochs": 1,
+        "lora_rank": 1,
+        "kl_coef": 0.5,
+        "gradient_checkpointing": True,
+    },
+    "bf16": {"name": "ppo", "epochs": 1, "kl_coef": 0.5, "dtype": "bfloat16"},
+}
+# The three-rank run, which is slow, has all the cases.
+QUICK = ("dr_grpo", "gspo", "ppo", "adpo", "lora")
+RESUMED = ("ppo", "adpo")
+
+
+def cases_for(ranks):
+    return QUICK if ranks == 2 else tuple(CASES)
+
+
+def make(folder, case):
+    return learner_of(folder / "model", lr=1e-4, **CASES[case])
+
+
+def train(learner):
+    """Return the `updates`, each optimizer step's `gradients`, the `weights` and the `state`."""
+    critic = getattr(learner._algorithm, "_critic", None)
+    watched = [watch_steps(network) for network in (learner._policy, critic) if network]
+    # The last batch has one row: it leaves some ranks, or under GRPO all of them, with none.
+    updates = [asdict(learner.update(groups)) for groups in (episodes(), episodes(), [group(1)])]
+    return {
+        "updates": updates,
+        "gradients": [step.gradients for steps in watched for step in steps],
+        "weights": weights_of(learner),
+        "state": learner.state_dict(),
+    }
+
+
+def resume(folder, case, unbroken):
+    """Go on from this number of ranks' state, after parking; then load a lone learner's."""
+    dist.barrier()
+    resumed = make(folder, case)
+    resumed.load_state_dict(torch.load(folder / f"{case}.0.pt", mmap=True)["state"])
+    resumed._parking.park(resumed._release())
+    assert resumed.update(episodes()) == unbroken.update(episodes())
+    assert_identical(resumed.state_dict(), unbroken.state_dict())
+    resumed.load_state_dict(torch.load(folder / f"{case}.alone.pt", mmap=True)["state"])
+    return resumed.state_dict()
+
+
+def poisoned(folder, rank):
+    """Only the last rank's shard of one gradient isn't finite."""
+    learner = make(folder, "grpo")
+    before, optimizer = learner.state_dict(), learner._policy.optimizer
+    step = optimizer.step
+
+    def poisoned_step():
+        if rank == dist.get_world_size() - 1:
+            local(learner._policy.model.model.norm.weight.grad)[0] = math.inf
+        return step()
+
+    optimizer.step = poisoned_step
+    update = learner.update(episodes())
+    assert_identical(learner.state_dict(), before | {"steps": 1})
+    return asdict(update)
+
+
+def main(rank, ranks, folder):
+    store = (folder / "store").as_uri()
+    dist.init_process_group("gloo", store, timedelta(minutes=20), world_size=ranks, rank=rank)
+    extras = {"poisoned": poisoned(folder, rank)}
+    for case in cases_for(ranks):
+        learner = make(folder, case)
+        torch.save(train(learner), folder / f"{case}.{rank}.pt")
+        learner.save(folder / case)
+        if case in RESUMED:
+            extras[case] = resume(folder, case, learner)
+    torch.save(extras, folder / f"extras.{rank}.pt")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))

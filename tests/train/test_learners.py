@@ -1,0 +1,115 @@
+"""Several learners under FSDP2 over gloo, against one."""
+
+import math
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from support import learner_ranks
+from support.learner_ranks import CASES, QUICK, RESUMED
+from support.lessons import assert_identical
+from support.tiny_models import save_checkpoint, tiny_model
+
+
+def on_each_run(*cases):
+    quick = [(2, case) for case in cases if case in QUICK]
+    slow = [pytest.param(3, case, marks=pytest.mark.slow) for case in cases]
+    return pytest.mark.parametrize(("count", "case"), quick + slow)
+
+
+@pytest.fixture(scope="module")
+def launches(tmp_path_factory):
+    return cache(lambda count: launch(count, tmp_path_factory.mktemp("learners")))
+
+
+@pytest.fixture
+def run(launches, count):
+    return launches(count)
+
+
+def launch(count, folder):
+    save_checkpoint(folder / "model", tiny_model(tie_word_embeddings=count == 2))
+    for case in learner_ranks.cases_for(count):
+        torch.save(
+            learner_ranks.train(learner_ranks.make(folder, case)), folder / f"{case}.alone.pt"
+        )
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-m", "support.learner_ranks", str(rank), str(count), folder],
+            cwd=Path(learner_ranks.__file__).parents[1],
+            env=os.environ | settings,
+        )
+        for rank in range(count)
+    ]
+    try:
+        assert [rank.wait(timeout=1200) for rank in ranks] == [0] * count
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+    def load(name, rank):
+        return torch.load(folder / f"{name}.{rank}.pt", weights_only=True)
+
+    return SimpleNamespace(folder=folder, ranks=range(count), load=load)
+
+
+def distance(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    return torch.nn.utils.get_total_norm([ours[name] - theirs[name] for name in ours])
+
+
+@on_each_run(*CASES)
+def test_several_learners_make_the_update_of_one(run, case):
+    alone, first = run.load(case, "alone"), run.load(case, 0)
+    # One learner rounds only its matmuls to bf16, and FSDP2 everything.
+    tolerance = 0.1 if case == "bf16" else 2e-4
+    assert alone["updates"][1]["grad_norm"] > 0.01
+    for ours, expected in zip(first["gradients"], alone["gradients"], strict=True):
+        size = torch.nn.utils.get_total_norm(expected.values())
+        assert distance(ours, expected) <= tolerance * size
+    for ours, expected in zip(first["updates"], alone["updates"], strict=True):
+        numbers = [
+            {"loss": x["loss"], "norm": x["grad_norm"], **x["metrics"]} for x in (ours, expected)
+        ]
+        assert numbers[0] == pytest.approx(numbers[1], rel=tolerance, abs=tolerance)
+    assert all(run.load(case, rank)["updates"] == first["updates"] for rank in run.ranks)
+    assert first["updates"][0]["metrics"].get("adpo/anchor_kl", 0) == 0
+
+    untrained = AutoModelForCausalLM.from_pretrained(run.folder / "model").state_dict()
+    moved = distance(alone["weights"], {name: untrained[name] for name in alone["weights"]})
+    assert distance(first["weights"], alone["weights"]) < 4 * max(tolerance, 0.002) * moved
+
+
+@on_each_run("ppo", "lora")
+def test_the_saved_model_is_whole(run, case):
+    expected = AutoModelForCausalLM.from_pretrained(run.folder / "model")
+    assert not expected.load_state_dict(run.load(case, 0)["weights"], strict=False).unexpected_keys
+    saved = AutoModelForCausalLM.from_pretrained(run.folder / case)
+    assert_identical(saved.state_dict(), expected.state_dict())
+    assert saved.config.architectures == ["LlamaForCausalLM"]
+
+
+@on_each_run(*RESUMED)
+def test_a_state_moves_between_numbers_of_ranks(run, case):
+    """The ranks have also checked that they go on from their own state bit for bit."""
+    assert_identical(run.load("extras", 0)[case], run.load(case, "alone")["state"])
+    alone, state = learner_ranks.make(run.folder, case), run.load(case, 0)["state"]
+    alone.load_state_dict(state)
+    assert_identical(alone.state_dict(), state)
+
+
+@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_one_ranks_infinite_gradient_skips_the_step_on_all(run):
+    for rank in run.ranks:
+        update = run.load("extras", rank)["poisoned"]
+        assert (update["grad_norm"], update["metrics"]["skipped_updates"]) == (math.inf, 1)
+        assert "wasn't finite" in update["notes"][0]
