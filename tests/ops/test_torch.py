@@ -1,6 +1,9 @@
 """The ops among PyTorch's other features."""
 
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import rlfuse
+from rlfuse import _native
+from rlfuse.backends import _compiled
 from rlfuse.ops import _library
 from support.accuracy import assert_identical, assert_same, run
 from support.batches import HeadBatch
@@ -149,3 +154,37 @@ def test_python_threads_do_not_disturb_each_other():
     with ThreadPoolExecutor(4) as pool:
         for ours, alone in zip(pool.map(lambda x: run(*x), calls * 3), expected * 3, strict=True):
             assert_identical(ours, alone)
+
+
+def test_kernels_release_the_gil():
+    """Python takes the GIL from no one here, so the other thread runs only inside the kernel."""
+    kernels, seen, ticks = dict(_native.usable_cpu_kernels())["baseline"], [], []
+    finished = threading.Event()
+
+    class Watched:
+        def __getattr__(self, name):
+            def kernel(*args):
+                before = len(ticks)
+                getattr(kernels, name)(*args)
+                seen.append(len(ticks) > before)
+
+            return kernel
+
+    def tick():
+        while not finished.wait(1e-4):
+            ticks.append(None)
+
+    logits, targets = torch.zeros(256, 50_000), torch.zeros(256, dtype=torch.long)
+    watched, interval = _compiled.CompiledBackend(Watched()), sys.getswitchinterval()
+    with ThreadPoolExecutor(1) as pool, patch.object(_compiled, "cpu_backend", lambda: watched):
+        sys.setswitchinterval(1e3)
+        try:
+            pool.submit(tick)
+            for _ in range(200):
+                if not any(seen):
+                    with rlfuse.use_backend("cpu"):
+                        rlfuse.token_logprobs(logits, targets)
+        finally:
+            finished.set()
+            sys.setswitchinterval(interval)
+    assert any(seen)
