@@ -1,14 +1,95 @@
+"""The docs' Python samples run, and their links lead somewhere."""
+
 import re
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
+
+from support.tiny_models import grouped_batch, save_checkpoint, tiny_model
 
 ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/ops.md", "docs/losses.md", "docs/objectives.md"]
-)
-def test_the_first_sample_runs(page):
-    sample = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
-    exec(compile(sample, page, "exec"), {})
+def samples():
+    for page in PAGES:
+        for n, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)):
+            trains = re.search(r"\bfit\(|gym\.make|load_policy|\.train\(\)", code)
+            yield pytest.param(code, id=f"{page.stem}-{n}", marks=[pytest.mark.slow] * bool(trains))
+
+
+def a_batch(place):
+    input_ids, masks, _, advantages = grouped_batch(prompts=(5,), answers=(3,) * 8)
+    return {"model": tiny_model(), "input_ids": input_ids, "advantages": advantages, **masks}
+
+
+def a_rank(place):
+    from rlfuse import models
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    batch = a_batch(place)
+    return {
+        **batch,
+        "torch": torch,
+        "models": models,
+        "ddp_model": torch.nn.parallel.DistributedDataParallel(batch["model"]),
+        "micro_batches": [slice(4), slice(4, 8)],
+        "world_size": 1,
+    }
+
+
+def a_trl_task(place):
+    from datasets import Dataset
+
+    return {
+        "model": save_checkpoint(place / "model"),
+        "reward_funcs": lambda completions, **_: [len(text) for text in completions],
+        "train_dataset": Dataset.from_dict({"prompt": ["a"]}),
+    }
+
+
+def a_policy(place):
+    from support.in_process import train_in_folder
+
+    sizes = {"train.steps": 1, "train.val_episodes": 1, "rollout.steps": 64}
+    train_in_folder({"env.id": "Pendulum-v1", "run.dir": "runs/pendulum", **sizes})
+    return {"observation": [1.0, 0.0, 0.0]}
+
+
+# What a sample takes for granted, by a name that it uses.
+GIVEN = {
+    "attention_mask=attention_mask": a_batch,
+    "ddp_model": a_rank,
+    "reward_funcs": a_trl_task,
+    "load_policy": a_policy,
+}
+
+
+@pytest.mark.parametrize("code", samples())
+def test_a_sample_runs(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr("rlfuse.rewards._lookup._registered", {})
+    try:
+        names = {
+            k: v for text, make in GIVEN.items() if text in code for k, v in make(tmp_path).items()
+        }
+        exec(compile(code, "sample", "exec"), {"__name__": "__main__", **names})
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+            assert heading in anchors, f"{file}#{heading}"
