@@ -37,11 +37,10 @@ class CallQueue:
         callers: Callable[[], int],
     ) -> None:
         """Answer one batch, if a call comes soon. `callers` counts the agents that may call."""
-        batch = [one for one in self._gather(callers) if one[1].set_running_or_notify_cancel()]
-        if not batch:
-            return
+        batch: list[_Waiting] = []
         try:
-            results = answer([call for call, _ in batch])
+            self._gather(batch, callers)
+            results = answer([call for call, _ in batch]) if batch else []
         except BaseException as error:
             for _, future in batch:
                 future.set_exception(Refusal(500, f"sampling failed: {error!r}"))
@@ -59,17 +58,17 @@ class CallQueue:
             if (future := self._waiting.get()[1]).set_running_or_notify_cancel():
                 future.set_exception(_gone())
 
-    def _gather(self, callers: Callable[[], int]) -> list[_Waiting]:
-        batch: list[_Waiting] = []
+    def _gather(self, batch: list[_Waiting], callers: Callable[[], int]) -> None:
         start = last = time.monotonic()
         while time.monotonic() - start < _LONGEST or not self._waiting.empty():
             try:
-                batch.append(self._waiting.get(timeout=_TICK))
+                call, future = self._waiting.get(timeout=_TICK)
+                if future.set_running_or_notify_cancel():  # its agent is still waiting
+                    batch.append((call, future))
                 last = time.monotonic()
             except queue.Empty:
                 if not batch or len(batch) >= callers() or time.monotonic() - last > _QUIET:
-                    break
-        return batch
+                    return
 
 
 def _gone() -> Refusal:

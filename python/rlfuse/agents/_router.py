@@ -12,11 +12,12 @@ from rlfuse.agents._store import Store
 from rlfuse.agents._upstream import Upstreams
 from rlfuse.agents._wire import ChatAnswer, ChatRequest, Choice, Refusal
 
+TRAINING = "rlfuse.training"  # in the metadata of a rollout whose main model is the policy
+
 
 class Router:
     def __init__(self, store: Store, tool_format: str) -> None:
-        # While a model trains, this answers for the main one.
-        self.policy: Callable[[Rollout, ChatRequest], Awaitable[ChatAnswer]] | None = None
+        self.policy: Callable[[Rollout, ChatRequest], Awaitable[ChatAnswer]] = no_policy
         self._store = store
         self._tool_format = tool_format
         self._upstreams = Upstreams()
@@ -53,7 +54,7 @@ class Router:
             start_time=time.time(),
         )
         try:
-            if self.policy is not None and name == main:
+            if name == main and rollout.metadata.get(TRAINING):
                 answer = await self.policy(rollout, request)
             else:
                 answer = await self.complete(resources[name], request)
@@ -74,9 +75,13 @@ class Router:
         return self._local[llm.model]
 
 
+async def no_policy(rollout: Rollout, request: ChatRequest) -> ChatAnswer:
+    raise Refusal(410, "the training run that queued this rollout has ended")
+
+
 def ended() -> Refusal:
     """Not 409, which OpenAI's clients retry."""
-    return Refusal(410, "this attempt has ended")
+    return Refusal(410, "this attempt has ended; each has its own URL, so a client can't be kept")
 
 
 def _choose(resources: Resources, model: str) -> str:

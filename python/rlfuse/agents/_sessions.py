@@ -19,9 +19,10 @@ from rlfuse.agents._link import SECRET_BYTES, Address
 from rlfuse.agents._policy import Calls
 from rlfuse.agents._proxy import Proxy
 from rlfuse.agents._records import Rollout
+from rlfuse.agents._router import TRAINING, no_policy
 from rlfuse.agents._store import Store
 from rlfuse.agents._tasks import AgentTask
-from rlfuse.agents._wire import ChatAnswer, ChatRequest, Refusal
+from rlfuse.agents._wire import ChatAnswer, ChatRequest
 from rlfuse.rollout._records import Request, Trajectory
 
 
@@ -76,7 +77,7 @@ class Sessions:
         with self._seating:
             seat = self._seats.get(rollout.rollout_id)
         if seat is None or rollout.attempt is None:
-            raise Refusal(410, "no rollout worker is sampling for this rollout")
+            return await no_policy(rollout, request)
         seed = seat.next_seed(rollout.attempt.sequence_id)
         return await seat.calls.ask(
             Call(request=request, seed=seed, sampling=seat.request.sampling)
@@ -127,7 +128,9 @@ class Sessions:
         assert isinstance(task, AgentTask)
         mode = "val" if seat.request.validating else "train"
         with self._seating:
-            rollout = await self._store.enqueue_rollout(task.input, mode, self._resources_id)
+            rollout = await self._store.enqueue_rollout(
+                task.input, mode, self._resources_id, metadata={TRAINING: True}
+            )
             self._seats[rollout.rollout_id] = seat
         return rollout.rollout_id
 

@@ -31,6 +31,7 @@ class Slot:
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(agent, theirs, os.getpid()))
         self._process.start()
+        self._leader = psutil.Process(self._process.pid)
         theirs.close()
 
     @property
@@ -50,8 +51,7 @@ class Slot:
         return outcome
 
     def kill(self) -> None:
-        assert self._process.pid is not None
-        _kill_tree(self._process.pid)
+        _kill_tree(self._leader)
         self._process.kill()  # in case it has yet to make its group
         self._process.join(10)
 
@@ -101,14 +101,16 @@ def _reseed() -> None:
 def _follow(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(2 * _CHECK_SECONDS)
-    _kill_tree(os.getpid())
+    _kill_tree(psutil.Process())
 
 
-def _kill_tree(leader: int) -> None:
+def _kill_tree(leader: psutil.Process) -> None:
     """Descendants may have left its group, as MCP servers do; orphans are only in its group."""
+    if not leader.is_running() and psutil.pid_exists(leader.pid):
+        return  # it ended long ago, and another process has its id
     with suppress(psutil.Error):
-        for process in psutil.Process(leader).children(recursive=True):
+        for process in leader.children(recursive=True):
             with suppress(psutil.Error):
                 process.kill()
     with suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
+        os.killpg(leader.pid, signal.SIGKILL)

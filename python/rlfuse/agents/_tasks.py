@@ -19,7 +19,7 @@ class AgentTask(Task):
 
 
 class AgentTasks(Sequence[Task]):
-    """Reads a row only when it is asked for, so a data set on disk stays there."""
+    """Reads a row only when it is asked for."""
 
     def __init__(self, name: str, rows: Dataset, limit: int | None = None) -> None:
         self._name, self._rows = name, rows

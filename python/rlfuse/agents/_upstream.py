@@ -21,7 +21,7 @@ _WISHES: tuple[dict[str, Any], ...] = (
 class Upstreams:
     def __init__(self) -> None:
         self._client = httpx.AsyncClient(timeout=_TIMEOUT, limits=httpx.Limits())
-        self._accepted: dict[tuple[str | None, str], dict[str, Any]] = {}
+        self._accepted: dict[tuple[str | None, str], int] = {}  # places in _WISHES
 
     async def close(self) -> None:
         await self._client.aclose()
@@ -29,11 +29,10 @@ class Upstreams:
     async def complete(self, llm: LLM, request: ChatRequest) -> ChatAnswer:
         """Ask for token ids and log-probs, unless this model has refused them before."""
         body = request.model_dump(exclude_unset=True, exclude={"stream", "stream_options"})
-        known = self._accepted.get((llm.endpoint, llm.model))
-        for wishes in _WISHES if known is None else [known]:
-            response = await self._post(llm, {**body, **wishes, "model": llm.model})
+        for place in range(self._accepted.get((llm.endpoint, llm.model), 0), len(_WISHES)):
+            response = await self._post(llm, {**body, **_WISHES[place], "model": llm.model})
             if response.is_success:
-                self._accepted[llm.endpoint, llm.model] = wishes
+                self._accepted[llm.endpoint, llm.model] = place
                 return _read(llm, response)
             if response.status_code not in (400, 403, 422):
                 break
