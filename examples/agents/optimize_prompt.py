@@ -14,7 +14,7 @@ def search():
         val_batch_size=8,
         beam_width=2,
         branch_factor=2,
-        beam_rounds=2,
+        beam_rounds=1,
     )
     solver = LLM(model=MODEL, sampling_parameters={"max_tokens": 12, "temperature": 0})
     resources = {"main_llm": solver, "prompt": PROMPT}

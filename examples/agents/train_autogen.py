@@ -5,17 +5,17 @@ from pathlib import Path
 
 from rlfuse.agents import RL, Command, Trainer
 
+# Worded unlike the agent's worked examples, so that the model often forgets its tool.
 TASKS = [
-    {"question": f"What is {a} * {b}?", "result": str(a * b)}
+    {"question": f"Multiply {a} by {b}.", "result": str(a * b)}
     for a, b in zip(range(23, 99, 3), range(97, 21, -2), strict=False)
 ]
 CONFIG = {
     "model.path": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "algorithm.num_generations": 4,
+    "algorithm.num_generations": 6,
     "data.val_size": 1,
     "rollout.max_new_tokens": 40,
-    "rollout.temperature": 0.7,
-    "train.prompts_per_step": 2,
+    "train.prompts_per_step": 1,
     "train.steps": 1,
 }
 
@@ -25,4 +25,4 @@ def command(python):
 
 
 if __name__ == "__main__":
-    print(Trainer(algorithm=RL(CONFIG), concurrency=8).fit(command(sys.argv[1]), TASKS))
+    print(Trainer(algorithm=RL(CONFIG), concurrency=6).fit(command(sys.argv[1]), TASKS))

@@ -10,7 +10,7 @@ CONFIG = {
     "algorithm.num_generations": 8,
     "rollout.max_new_tokens": 12,
     "train.prompts_per_step": 4,
-    "train.steps": 12,
+    "train.steps": 10,
     "train.lr": 1e-5,
 }
 

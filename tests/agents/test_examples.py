@@ -43,7 +43,7 @@ def test_apo_runs_against_a_local_model():
     apo = import_module("optimize_prompt").search()
     print(*apo.history, sep="\n")
     seed, *children = apo.history
-    assert len(children) == 8
+    assert len(children) == 4
     assert all(child.critique is not None for child in children)
     assert any(child.batch_score is not None for child in children)
     best = next(one for one in apo.history if one.prompt == apo.get_best_prompt())
@@ -65,7 +65,7 @@ def autogen_python(tmp_path):
 def test_an_autogen_agent_with_an_mcp_tool_yields_trainable_trajectories(autogen_python, tmp_path):
     example = import_module("train_autogen")
     with Store(tmp_path / "store.db") as store:
-        trainer = Trainer(algorithm=RL(example.CONFIG), concurrency=8, store=store)
+        trainer = Trainer(algorithm=RL(example.CONFIG), concurrency=6, store=store)
         result = trainer.fit(example.command(autogen_python), example.TASKS)
         rollouts = [one for one in block_on(store.query_rollouts()) if one.mode == "train"]
         spans = [block_on(store.query_spans(one.rollout_id)) for one in rollouts]
@@ -77,7 +77,7 @@ def test_an_autogen_agent_with_an_mcp_tool_yields_trainable_trajectories(autogen
         sep="\n",
     )
 
-    assert [one.error for one in trajectories] == [None] * 8
+    assert [one.error for one in trajectories] == [None] * 6
     calculated = [
         trajectory
         for rollout, trajectory in zip(rollouts, trajectories, strict=True)
@@ -87,5 +87,5 @@ def test_an_autogen_agent_with_an_mcp_tool_yields_trainable_trajectories(autogen
         )
     ]
     assert any(one.metrics == {"agent/calls": 2, "agent/segments": 1} for one in calculated)
-    assert next(value for name, value in metrics.items() if name.endswith("logprob_gap")) < 1e-2
-    assert metrics["grad_norm"] > 0 or metrics["reward/equal_groups"] == 1
+    assert metrics["logprob_gap"] < 1e-2
+    assert metrics["grad_norm"] > 0

@@ -8,7 +8,7 @@ from multiprocessing.connection import Client
 
 import pytest
 
-from rlfuse.agents import LLM, RL, MessagesAdapter, Trainer, TrajectoryAdapter
+from rlfuse.agents import LLM, RL, MessagesAdapter, Trainer, TrajectoryAdapter, algo
 from rlfuse.agents._algorithm import block_on
 from rlfuse.agents._engine import ChatEngine
 from rlfuse.agents._policy import PolicyWorker
@@ -58,15 +58,11 @@ def team(task, resources):
     return letters(draft + final["content"])
 
 
-def gap_of(metrics):
-    return next(value for name, value in metrics.items() if name.endswith("logprob_gap"))
-
-
 @pytest.mark.parametrize("algorithm", ["grpo", "adpo"])
 def test_the_learner_scores_the_tokens_that_the_agents_were_given(train, algorithm):
     run = train(team, {"algorithm.name": algorithm, "rollout.temperature": 0.8})
     for metrics in run.metrics:  # the second step shows that new weights reach the proxy
-        assert gap_of(metrics) < 1e-4
+        assert metrics["logprob_gap"] < 1e-4
         assert metrics["grad_norm"] > 0
         assert (metrics["agent/calls"], metrics["answer/errors"]) == (3, 0)
         assert 2 <= metrics["agent/segments"] < 3
@@ -135,6 +131,22 @@ def test_a_lost_rollout_worker_takes_its_rollouts_with_it(train, store, monkeypa
     assert [(one.error, len(one.segments)) for one in group.trajectories] == [(None, 1)] * 2
 
 
+def test_a_rollout_left_by_a_killed_run_loads_no_model(train, store):
+    def leave_one(job):
+        worker, task = job.make_worker(device="cpu"), job.plan.train[0]
+        worker.rollout([Request(task=task, count=1, sampling=job.plan.sampling, seed=0)])
+
+    @algo
+    async def afterwards(*, store):
+        [old] = await store.query_rollouts()
+        left = await store.enqueue_rollout(old.input, metadata=old.metadata)
+        return await store.wait_for_rollouts(rollout_ids=[left.rollout_id])
+
+    train(team, run_job=leave_one, store=store)
+    [done] = Trainer(algorithm=afterwards, store=store).fit(team)
+    assert "the training run that queued this rollout has ended" in done.attempt.error
+
+
 def test_a_temporary_store_keeps_nothing_that_has_been_learnt_from(tiny_path, monkeypatch):
     def one_step(job):
         worker = job.make_worker(device="cpu")
@@ -172,6 +184,7 @@ def test_what_does_not_apply_is_refused(tiny_path):
     for config, message in [
         ({"data.train": "tasks.jsonl"}, "data.train doesn't apply to RL"),
         ({"reward.name": "gsm8k"}, "reward.name doesn't apply to RL"),
+        ({"tools.command": ["calculator"]}, "tools.command doesn't apply to RL"),
         ({"env.id": "CartPole-v1"}, "env.id"),
         ({"train.step": 1}, "did you mean train.steps"),
     ]:
