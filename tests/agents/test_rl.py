@@ -193,5 +193,10 @@ def test_what_does_not_apply_is_refused(tiny_path):
     rl = RL({"model.path": tiny_path})
     with pytest.raises(ValueError, match="RL needs a train_dataset"):
         Trainer(algorithm=rl).fit(team)
+    robust = RL(
+        {"model.path": tiny_path, "algorithm.name": "robust_grpo", "algorithm.group_key": "k"}
+    )
+    with pytest.raises(ValueError, match=r"train_dataset\[0\] has no 'k'"):
+        Trainer(algorithm=robust).fit(team, TASKS)
     with pytest.raises(TypeError, match="RL needs a TrajectoryAdapter"):
         Trainer(algorithm=rl, adapter=MessagesAdapter()).fit(team, TASKS)

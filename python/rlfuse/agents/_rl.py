@@ -47,6 +47,9 @@ class RL(Algorithm):
         else:
             val = AgentTasks("val_dataset", required("val_dataset", val_dataset, self), size)
             self._splits = train, val
+        if self._config.algorithm.group_key is not None:
+            for task in train:
+                self._config.algorithm.domain(task)  # raises where the column is absent
         check_usable(self._config)
         path = locate_model(self._config.model.path)
         self._context = context_length(path)
@@ -73,7 +76,9 @@ class RL(Algorithm):
         with sessions.serving(self.proxy) as driver:
             worker = partial(PolicyWorker, driver=driver, chat_format=chat_format)
             job: Any = language_job(config, *self._splits, worker, judge="rewards from the agent")
-            return run_job(replace(job, plan=replace(job.plan, retries=_EMPTY_BATCHES)))
+            plan = replace(job.plan, retries=_EMPTY_BATCHES)
+            objects = ("agent", "train_data", *(() if val_dataset is None else ("val_data",)))
+            return run_job(replace(job, plan=plan, objects=objects))
 
 
 def _check_keys(config: Any, default: Any) -> None:
