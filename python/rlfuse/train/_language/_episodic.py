@@ -55,7 +55,7 @@ def _final_reward(
     config: Config, train: Sequence[Task], val: Sequence[Task], function: RewardFunction | None
 ) -> Reward | None:
     """An environment gives its own rewards, so there a final answer is scored only on request."""
-    if config.tools.command or function or config.reward.name:
+    if config.tools.command or function or config.reward.name or config.reward.parts:
         return make_reward(config.reward, train, val, function)
     config.refuse("reward", "to an environment only with reward.name")
     return None
