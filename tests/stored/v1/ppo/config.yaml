@@ -1,0 +1,136 @@
+model:
+  path: start
+  dtype: float32
+  attention: auto
+  lora_rank: 0
+  lora_alpha: null
+  lora_targets:
+  - all-linear
+  gradient_checkpointing: false
+  offload: false
+data:
+  train: tasks.jsonl
+  val: null
+  val_size: null
+  prompt_key: null
+  answer_key: null
+  decimal_mark: null
+  hub_config: null
+  train_split: null
+  val_split: null
+  system_prompt: null
+  prompt_template: null
+  chat_template_kwargs: {}
+  max_prompt_length: null
+algorithm:
+  name: ppo
+  num_generations: 8
+  dynamic_sampling: false
+  max_sampling_rounds: 8
+  objective: ppo
+  objective_kwargs: {}
+  advantage: gae
+  reduction: token-mean
+  clip_low: 0.2
+  clip_high: 0.2
+  dual_clip: null
+  epochs: 2
+  mini_batch_prompts: null
+  target_kl: null
+  kl_coef: 0.0
+  kl_estimator: null
+  kl_in_reward: false
+  entropy_coef: 0.0
+  importance_cap: null
+  gamma: 1.0
+  lam: 1.0
+  whiten_advantages: true
+  value_clip: 0.2
+  critic_lr: null
+  group_key: null
+  robustness_coef: 0.1
+  tau: 0.8
+  beta_reward: 0.5
+  use_adaptive_tau: true
+  adaptive_tau_alpha: 0.5
+  adaptive_tau_min: 0.05
+  beta_anchor_kl: 0.0
+  drop_all_failed_prompts: false
+  length_normalize: false
+  anchor_update_mode: on_policy
+  ema_alpha: 0.99
+  kl_threshold: 0.1
+  use_q_centering: true
+reward:
+  name: "reward.py:digits"
+  kwargs: {}
+  parts: {}
+  files: []
+  check_answers: true
+  timeout: null
+  workers: null
+  cache: null
+  cache_size: null
+  cache_ttl: null
+rollout:
+  max_new_tokens: 6
+  truncated: score
+  temperature: 1.0
+  top_p: 1.0
+  stop: []
+  workers: 1
+  batch_size: 64
+  engine: transformers
+  tensor_parallel_size: 1
+  gpu_memory_utilization: null
+  placement: auto
+env:
+  name: null
+  kwargs: {}
+  action_parser: react
+  prompt: null
+  url: null
+  server: []
+  retries: 3
+tools:
+  command: []
+  pass_env: []
+  format: hermes
+  prompt: null
+  concurrency: 1
+episode:
+  max_turns: 10
+  max_tokens: null
+  max_seconds: null
+  max_observation_chars: 20000
+  timeout: 60.0
+  start_timeout: 120.0
+  concurrency: 64
+  turn_reward: null
+  placement: per_turn
+  discount: 0.99
+train:
+  steps: 3
+  val_every: 0
+  checkpoint_every: 50
+  timeout: 3600.0
+  max_restarts: 3
+  prompts_per_step: 4
+  learners: 1
+  max_staleness: 0
+  lr: 0.01
+  weight_decay: 0.0
+  warmup_steps: 0
+  schedule: constant
+  max_grad_norm: 1.0
+  micro_batch_tokens: 2048
+  micro_batch_rows: null
+run:
+  dir: null
+  seed: 0
+log:
+  samples: 0
+  tensorboard: false
+  wandb: false
+  wandb_project: null
+  wandb_name: null
