@@ -57,6 +57,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    # argparse leaves over the words that follow an option.
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and ("words" not in arguments or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        arguments.words += rest
+    return arguments
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rlfuse", description="Reinforcement learning for language models, on fused kernels."
     )
@@ -66,14 +77,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     about = "list the backends, and check each usable one against the reference"
     check = commands.add_parser("doctor", help=about, description=about.capitalize() + ".")
     check.set_defaults(run=lambda _: not doctor())
-
-    # argparse leaves over the words that follow an option.
-    arguments, rest = parser.parse_known_args(argv)
-    if rest and ("words" not in arguments or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if rest:
-        arguments.words += rest
-    return arguments
+    return parser
 
 
 def _add_train(commands: Any) -> None:

@@ -132,7 +132,7 @@ def _with_read_arguments(message: Message) -> Message:
 
 
 def _read(function: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = function.get("arguments") or {}
+    arguments: Any = function.get("arguments") or {}
     try:
         return {**function, "arguments": json.loads(arguments)}
     except (TypeError, ValueError):

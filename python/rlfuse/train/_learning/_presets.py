@@ -51,7 +51,7 @@ ALGORITHMS: Mapping[str, Preset] = {
 
 def option_defaults(objective: str | None) -> dict[str, Any]:
     """Return the options of a built-in objective. Any other has none that we know."""
-    if objective not in OBJECTIVES:
+    if objective is None or objective not in OBJECTIVES:
         return {}
     return {option.name: option.default for option in fields(OBJECTIVES[objective])}
 

@@ -1,0 +1,82 @@
+"""Everything that programs may rely on is listed, so that it can't change or grow by accident."""
+
+import argparse
+import dataclasses
+import importlib
+import inspect
+from pathlib import Path
+
+from rlfuse import cli
+from rlfuse.agents._server import Routes
+from rlfuse.control._config import ControlConfig
+from rlfuse.train._language._config import Config
+from rlfuse.train._reports._config import EvalSettings
+from rlfuse.train._schema import Schema
+
+LISTED = Path(__file__).with_name("public_surface.txt")
+PACKAGE = Path(__file__).parents[1] / "python"
+
+
+def modules():
+    for path in (PACKAGE / "rlfuse").rglob("*.py"):
+        parts = path.relative_to(PACKAGE).with_suffix("").parts
+        parts = parts[:-1] if parts[-1] == "__init__" else parts
+        if not any(part.startswith("_") for part in parts):
+            yield importlib.import_module(".".join(parts))
+
+
+def arguments(function):
+    parameters = [
+        one.replace(annotation=one.empty, default=one.empty if one.default is one.empty else ...)
+        for one in inspect.signature(function).parameters.values()
+        if one.name != "self" and not one.name.startswith("_")
+    ]
+    return str(inspect.Signature(parameters)).replace("=Ellipsis", "=")
+
+
+def describe(name, thing):
+    if not inspect.isclass(thing):
+        yield name + (arguments(thing) if callable(thing) else "")
+        return
+    ours = [cls for cls in thing.__mro__ if cls.__module__.startswith("rlfuse")]
+    if any(dataclasses.is_dataclass(cls) and cls not in ours for cls in thing.__mro__):
+        yield name  # most of its fields are its host's
+        yield from (f"{name}.{key}" for cls in ours for key in inspect.get_annotations(cls))
+    else:
+        yield name + (arguments(thing) if {"__init__", "__new__"} & members(ours) else "")
+    for member in members(ours):
+        if not member.startswith("_") and inspect.isfunction(method := getattr(thing, member)):
+            yield f"{name}.{member}{arguments(method)}"
+
+
+def members(classes):
+    return {member for cls in classes for member in vars(cls)}
+
+
+def surface():
+    seen = {}
+    for module in sorted(modules(), key=lambda module: module.__name__):
+        for name in module.__all__:
+            thing, full = getattr(module, name), f"{module.__name__}.{name}"
+            if seen.setdefault(id(thing), full) == full:
+                yield from describe(full, thing)
+            else:
+                yield f"{full} is {seen[id(thing)]}"
+    for kind, schema in (
+        ("language", Config),
+        ("gymnasium", ControlConfig),
+        ("eval", EvalSettings),
+    ):
+        yield from (f"{kind} key {key}" for key in Schema(schema).keys)
+    (commands,) = (a for a in cli._parser()._actions if isinstance(a, argparse._SubParsersAction))
+    for command, parser in commands.choices.items():
+        for action in parser._actions:
+            yield f"command {command} {' '.join(action.option_strings) or action.dest}"
+    app = Routes(store=None, router=None, api_key=None, max_request_bytes=1).app()
+    yield from (f"route {' '.join(sorted(route.methods))} {route.path}" for route in app.routes)
+
+
+def test_the_public_surface_is_the_listed_one():
+    found, listed = set(surface()), set(LISTED.read_text().splitlines())
+    assert not listed - found, "released programs rely on these"
+    assert not found - listed, f"make these private, or promise them in {LISTED.name}"
