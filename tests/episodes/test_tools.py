@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 from contextlib import closing
+from importlib.util import find_spec
 
 import pytest
 
@@ -22,7 +23,9 @@ from support.episodes import (
     world_of,
 )
 
-pytest.importorskip("mcp_server_calculator")
+pytestmark = pytest.mark.skipif(
+    find_spec("mcp_server_calculator") is None, reason="needs mcp-server-calculator"
+)
 
 CALCULATOR = [sys.executable, "-m", "mcp_server_calculator"]
 UNRULY = [sys.executable, str(SUPPORT / "tool_server.py")]

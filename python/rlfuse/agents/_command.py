@@ -36,7 +36,7 @@ class Command:
         self._cwd = Path(cwd or ".").expanduser().absolute()
         if not self._cwd.is_dir():
             raise ValueError(f"cwd: {cwd} isn't a folder")
-        name, *rest = map(os.fspath, args)
+        name, *rest = [os.fspath(argument) for argument in args]
         program = shutil.which(
             self._cwd / name if os.sep in name else name, path=self._env.get("PATH")
         )

@@ -118,7 +118,7 @@ class ChatEngine:
                 for place, one in enumerate(reply.calls)
             ]
         decode = self._sampler.tokenizer.decode if call.request.logprobs else lambda _: ""
-        logprobs = [
+        logprobs: list[dict[str, Any]] = [
             {"token": decode([token]), "logprob": logprob, "bytes": None, "top_logprobs": []}
             for token, logprob in zip(completion.tokens, completion.logprobs, strict=True)
         ]

@@ -135,7 +135,9 @@ class LanguageBrain:
     @torch.no_grad()
     def choose(self, state: str, rng: np.random.Generator | None) -> np.ndarray:
         logprobs = self._agent.logprobs(np.array([state]))[0].numpy()
-        return np.argmax(logprobs if rng is None else logprobs + rng.gumbel(size=len(logprobs)))
+        noise = 0 if rng is None else rng.gumbel(size=len(logprobs))
+        best: Any = np.argmax(logprobs + noise)
+        return best
 
     def update(self, experience: Sequence[Experience]) -> Update:
         return self._ppo.update(experience)

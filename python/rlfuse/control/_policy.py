@@ -67,7 +67,8 @@ def choose(policy: Policy, state: np.ndarray, rng: np.random.Generator | None) -
     design, outputs = policy._design, policy._outputs(state)
     size = design.actions.size
     if isinstance(design.actions, Choices):
-        return np.argmax(outputs if rng is None else outputs + rng.gumbel(size=size))
+        best: Any = np.argmax(outputs if rng is None else outputs + rng.gumbel(size=size))
+        return best
     noise = np.float32(0) if rng is None else rng.standard_normal(size, np.float32)
     if design.family == "sac":
         return np.tanh(outputs[:size] + np.exp(outputs[size:].clip(*LOG_STD_RANGE)) * noise)

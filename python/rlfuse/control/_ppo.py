@@ -162,7 +162,8 @@ class Ppo:
 
     def _standings(self, experience: Sequence[Experience]) -> dict[str, float]:
         """Each group's latest mean return or, until all have one, its mean reward a step."""
-        returns, rewards = defaultdict(list), defaultdict(list)
+        returns: dict[str, list[float]] = defaultdict(list)
+        rewards: dict[str, list[float]] = defaultdict(list)
         for one in experience:
             returns[one.group] += one.returns
             rewards[one.group] += one.transitions.rewards.tolist()

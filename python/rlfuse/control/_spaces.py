@@ -108,7 +108,7 @@ def read_states(space: Any) -> States:
             f"the observation space {space} isn't supported: it must be a Box of one dimension, or "
             "a Dict of those. gymnasium.wrappers.FlattenObservation makes one"
         )
-    return States(tuple(math.prod(one.shape) for one in vectors), tuple(parts))
+    return States(tuple(math.prod(one.shape or ()) for one in vectors), tuple(parts))
 
 
 def read_actions(space: Any) -> Actions:
@@ -161,7 +161,7 @@ def _vector(value: Any, size: int, what: str, dtype: type) -> np.ndarray:
         found = np.asarray(None)
     if found.dtype.kind not in "biuf" or found.size != size:
         raise ValueError(f"{what} must hold {size} number{'s' * (size > 1)}, got {value!r}")
-    vector = found.astype(dtype).reshape(size)
+    vector: np.ndarray = found.astype(dtype).reshape(size)
     if not np.isfinite(vector).all():
         raise ValueError(f"{what} must be finite, got {value!r}")
     return vector

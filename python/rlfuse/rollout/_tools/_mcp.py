@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Any, TextIO, cast
 
 import anyio
+import mcp
 from anyio.from_thread import start_blocking_portal
-from mcp import ClientSession, McpError, StdioServerParameters, stdio_client, types
+from mcp import ClientSession, StdioServerParameters, stdio_client, types
 
 from rlfuse.rollout._commands import REPEATABLE, guarded, last_words
 from rlfuse.rollout._episodes._config import EpisodeConfig
@@ -21,6 +22,8 @@ from rlfuse.rollout._tool_calls import ToolCall
 from rlfuse.rollout._tools._config import ToolsConfig
 
 _MAX_LOG_BYTES = 1 << 20
+# The SDK's second major version renamed it.
+_McpError: Any = getattr(mcp, "MCPError", None) or getattr(mcp, "McpError")  # noqa: B009
 
 
 @dataclass(frozen=True)
@@ -43,18 +46,15 @@ class McpServer:
     def call(self, call: ToolCall) -> ToolResult:
         """The time limit starts with the call's turn, so a hang costs no call that was queued."""
         with self._slots:
-            for _ in range(2):
-                # Only a call that was never sent is tried again: the server had died while idle.
-                with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
-                    return self._connected().call(call, self._limits.timeout)
-            raise EpisodeError("the tool server ends as soon as it has started")
+            return self._connected().call(call, self._limits.timeout)
 
     def close(self) -> None:
         self._connection.close()
 
     def _connected(self) -> "_Connection":
         with self._lock:
-            if self._connection.broken:
+            # Asked first, so that a server that died while idle costs no episode.
+            if not self._connection.is_alive(self._limits.timeout):
                 self._connection.close()
                 self._connection = _Connection(self._config, self._limits.start_timeout)
             return self._connection
@@ -64,7 +64,7 @@ class _Connection:
     """One server process, and the event loop that the SDK needs."""
 
     def __init__(self, config: ToolsConfig, start_timeout: float) -> None:
-        self.broken = False
+        self._hung = False
         self._stack = ExitStack()
         self._log = self._stack.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
         self._portal = self._stack.enter_context(start_blocking_portal())
@@ -84,35 +84,40 @@ class _Connection:
             self._log.truncate(0)
         try:
             arguments = dict(call.arguments)
-            result = self._portal.call(
-                _limited, timeout, self._session.call_tool, call.name, arguments
-            )
+            result = self._ask(timeout, self._session.call_tool, call.name, arguments)
         except TimeoutError:
-            self.broken = True
+            self._hung = True
             raise EpisodeError(overdue(f"the tool {call.name}", timeout)) from None
-        except McpError as error:
-            if error.error.code != types.CONNECTION_CLOSED or self._is_alive(timeout):
+        except _McpError as error:
+            if self.is_alive(timeout):
                 return ToolResult(error.error.message, failed=True)
-            self.broken = True
             raise EpisodeError(f"the tool server died in a call of {call.name}") from None
-        except (anyio.ClosedResourceError, anyio.BrokenResourceError):
-            self.broken = True
-            raise
-        texts = [getattr(part, "text", f"[{part.type}]") for part in result.content]
-        if not texts and result.structuredContent is not None:
-            texts = [json.dumps(result.structuredContent, ensure_ascii=False)]
-        return ToolResult("\n".join(texts), failed=result.isError)
+        texts = [part.get("text", f"[{part['type']}]") for part in result["content"]]
+        if not texts and "structuredContent" in result:
+            texts = [json.dumps(result["structuredContent"], ensure_ascii=False)]
+        return ToolResult("\n".join(texts), failed=bool(result.get("isError")))
+
+    def is_alive(self, timeout: float) -> bool:
+        if self._hung:
+            return False
+        try:
+            self._ask(timeout, self._session.send_ping)
+        except _McpError as error:  # a refusal is an answer too
+            return bool(error.error.code != types.CONNECTION_CLOSED)
+        except Exception:
+            return False
+        return True
 
     def close(self) -> None:
         with suppress(Exception):  # the SDK raises the broken pipes of a server that died
             self._stack.close()
 
-    def _is_alive(self, timeout: float) -> bool:
-        """The SDK's code for a closed connection is also JSON-RPC's plain server error."""
-        with suppress(Exception):
-            self._portal.call(_limited, timeout, self._session.send_ping)
-            return True
-        return False
+    def _ask(self, timeout: float, request: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
+        async def ask() -> Any:
+            with anyio.fail_after(timeout):
+                return _as_sent(await request(*arguments))
+
+        return self._portal.call(ask)
 
     @asynccontextmanager
     async def _open(self, config: ToolsConfig) -> AsyncIterator[ClientSession]:
@@ -129,18 +134,18 @@ class _Connection:
         """Return the tools as OpenAI function schemas, which is what chat templates take."""
         with anyio.fail_after(timeout):
             await self._session.initialize()
-            pages = [await self._session.list_tools()]
-            while cursor := pages[-1].nextCursor:
+            pages = [_as_sent(await self._session.list_tools())]
+            while cursor := pages[-1].get("nextCursor"):
                 following = types.PaginatedRequestParams(cursor=cursor)
-                pages.append(await self._session.list_tools(params=following))
-        return [_schema(tool) for page in pages for tool in page.tools]
+                pages.append(_as_sent(await self._session.list_tools(params=following)))
+        return [_schema(tool) for page in pages for tool in page["tools"]]
 
 
-async def _limited(timeout: float, function: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
-    with anyio.fail_after(timeout):
-        return await function(*arguments)
+def _as_sent(result: Any) -> Any:
+    """The protocol's field names are the same in every version of the SDK; its own are not."""
+    return result.model_dump(by_alias=True, exclude_none=True)
 
 
-def _schema(tool: types.Tool) -> Mapping[str, Any]:
-    described = {"name": tool.name, "description": tool.description or ""}
-    return {"type": "function", "function": {**described, "parameters": tool.inputSchema}}
+def _schema(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    described = {"name": tool["name"], "description": tool.get("description", "")}
+    return {"type": "function", "function": {**described, "parameters": tool["inputSchema"]}}
