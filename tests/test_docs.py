@@ -67,7 +67,7 @@ GIVEN = {
 }
 
 
-@pytest.mark.parametrize("code", samples())
+@pytest.mark.parametrize("code", list(samples()))
 def test_a_sample_runs(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)

@@ -14,6 +14,7 @@ from rlfuse.rewards._builtin import format
 from rlfuse.rewards._calls import Arguments
 from rlfuse.rewards._lookup import RewardFunction, find_function, is_built_in
 from rlfuse.rewards._maths import good_accuracy, require_math_verify
+from rlfuse.rewards._ray_use import uses_ray
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,10 +41,11 @@ def make_part(
     spec: str | RewardFunction,
     kwargs: Mapping[str, Any],
     *,
-    isolate: bool,
+    isolate: bool | None,
     label: str | None = None,
     weight: float = 1.0,
 ) -> Part:
+    """`isolate=None` isolates a function unless it uses Ray."""
     name = spec if isinstance(spec, str) else _name(spec)
     function = find_function(spec) if isinstance(spec, str) else spec
     try:
@@ -58,7 +60,7 @@ def make_part(
     built_in = is_built_in(function)
     # sympy and a user's regular expression can each take for ever.
     slow = function is good_accuracy or (function is format and kwargs.get("pattern") is not None)
-    isolated = isolate and (slow or not built_in)
+    isolated = (slow or not built_in) and (not uses_ray(function) if isolate is None else isolate)
     file = absolute_spec(spec) if isinstance(spec, str) and is_spec(spec) else _in_file(function)
     return Part(
         name=name,

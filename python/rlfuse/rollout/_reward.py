@@ -147,7 +147,7 @@ def _make_parts(
 ) -> list[Part]:
     if spec is None and kwargs:
         raise ValueError("reward.kwargs are for reward.name; a part has reward.parts.LABEL.kwargs")
-    isolate = config.workers != 0
+    isolate = None if config.workers is None and config.timeout is None else config.workers != 0
     parts = [] if spec is None else [make_part(spec, kwargs, isolate=isolate)]
     for label, part in read_parts(config).items():
         if parts and label == parts[0].label:
