@@ -46,4 +46,4 @@ def test_gsm8k_gets_its_own_reward_and_room_to_answer(tmp_path):
     assert "reward gsm8k" in out
     assert step["answer/tokens"] > 50
     assert step["answer/truncated"] < 0.75  # this model rambles at temperature 1
-    assert "hit the length limit (rollout.max_new_tokens=256)" in out
+    assert "hit a limit (rollout.max_new_tokens=256)" in out
