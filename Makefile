@@ -39,7 +39,7 @@ dist: install
 	rm -rf dist
 	$(BIN)/python -m build --quiet --no-isolation
 
-test: lint test-sanitized test-oldest-triton test-main
+test: lint test-sanitized test-oldest-triton test-main test-wheel
 
 test-wheel: dist
 	$(BIN)/pytest -q -m 'dist and not slow' tests/packaging
