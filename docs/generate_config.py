@@ -25,14 +25,15 @@ def keys(kind: str, schema: Schema) -> Iterator[str]:
     yield f"## Keys for {kind}"
     for section, names in groupby(schema.keys, lambda name: name.partition(".")[0]):
         yield f"### `{section}`"
-        rows = [(f"`{name}`", *describe(schema.keys[name])) for name in names]
+        rows = [describe(name, schema.keys[name]) for name in names]
         yield table(("Key", "Default", "Meaning", "Values"), rows)
 
 
-def describe(key: Key) -> tuple[str, str, str]:
+def describe(name: str, key: Key) -> tuple[str, str, str, str]:
     allowed = key.metadata["allowed"]
     values = allowed.expected if allowed and allowed.expected != "given" else ""
-    return key.metadata["shown"] or literal(key.default), key.metadata["meaning"], values
+    label = f"`{name}`" + " †" * key.metadata["free"]
+    return label, key.metadata["shown"] or literal(key.default), key.metadata["meaning"], values
 
 
 def literal(value: object) -> str:

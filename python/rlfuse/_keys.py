@@ -17,9 +17,14 @@ class Range:
     expected: str  # completes "must be ..."
 
 
-def key(default: Any, meaning: str, allowed: Range | None = None, *, shown: str = "") -> Any:
-    """`shown` stands for the default in the manual, where the value itself says too little."""
-    metadata = {"meaning": meaning, "allowed": allowed, "shown": shown}
+def key(
+    default: Any, meaning: str, allowed: Range | None = None, *, shown: str = "", free: bool = False
+) -> Any:
+    """`shown` stands for the default in the manual, where the value itself says too little.
+
+    A `free` key says how a run is carried out or watched, so it may change when the run resumes.
+    """
+    metadata = {"meaning": meaning, "allowed": allowed, "shown": shown, "free": free}
     if isinstance(default, list | dict):
         return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return field(default=default, metadata=metadata)

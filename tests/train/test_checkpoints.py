@@ -12,6 +12,7 @@ import torch
 from rlfuse.train import fit
 from rlfuse.train._checkpoints import saved_step
 from rlfuse.train._state_file import read_state, write_state
+from support import own_environment
 from support.in_process import train_in_folder as train
 from support.runs import digit_task, learning, metrics_of
 from support.tiny_models import save_checkpoint
@@ -95,6 +96,14 @@ def test_other_settings_do_not_resume_a_run(settings, change, message):
         fit(settings, val_data=[{"prompt": "a"}])
     assert (settings["run.dir"] / "config.yaml").read_text() == config
     assert len(metrics_of(settings["run.dir"])) == 2
+
+
+def test_keys_that_only_say_how_a_run_is_carried_out_may_change(settings, tmp_path):
+    settings |= {"env.name": f"{own_environment.__file__}:Obedient", "episode.max_turns": 2}
+    train(settings | {"run.dir": tmp_path / "unbroken"})
+    train(settings, stop_at(2))
+    train(settings | {"episode.timeout": 300, "log.samples": 0, "train.micro_batch_tokens": 4096})
+    assert learning(metrics_of(tmp_path / "run")) == learning(metrics_of(tmp_path / "unbroken"))
 
 
 def test_other_data_does_not_resume_a_run(settings, tmp_path):

@@ -130,12 +130,12 @@ class RolloutConfig:
         shown="1000 for PPO, else 200",
     )
     envs: int = key(1, "copies of the environment, or of each variant", at_least(1))
-    workers: int = key(1, "processes that share the copies", at_least(1))
+    workers: int = key(1, "processes that share the copies", at_least(1), free=True)
 
 
 @dataclass
 class TrainConfig(LoopConfig):
-    steps: int = key(100, "rounds of sampling and learning", at_least(1))
+    steps: int = key(100, "rounds of sampling and learning", at_least(1), free=True)
     val_episodes: int = key(100, "episodes of each variant in a validation", at_least(1))
     lr: float | None = key(
         None,
@@ -153,7 +153,7 @@ class TrainConfig(LoopConfig):
         Range(lambda norm: norm > 0, "above 0 (inf turns clipping off)"),
         shown="0.5 for PPO, else inf",
     )
-    threads: int = key(1, "torch's threads in the learner; wide networks gain by more", at_least(1))
+    threads: int = key(1, "torch's threads in the learner; wide networks gain by more", at_least(1), free=True)
 
 
 @dataclass

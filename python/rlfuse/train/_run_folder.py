@@ -16,23 +16,13 @@ from rlfuse.train._checkpoints import saved_step
 from rlfuse.train._loop_config import Settings
 from rlfuse.train._metrics import step_metrics
 from rlfuse.train._records import Learner, Step, Summary
+from rlfuse.train._schema import Schema
 from rlfuse.train._settings import build_config, config_yaml, read_settings
 from rlfuse.train._state_file import PARTIAL, check_version, flush, replacing
 
 FORMAT_VERSION = 1
 
 _LOCK = ".lock"
-# These say how a run is carried out or watched, not what it learns.
-_MAY_CHANGE = (
-    "log.",
-    "run.dir",
-    *(f"reward.{name}" for name in ("cache", "timeout", "workers")),
-    *(f"model.{name}" for name in ("attention", "gradient_checkpointing", "offload")),
-    *(f"rollout.{name}" for name in ("batch_size", "engine", "gpu_memory_utilization")),
-    *(f"rollout.{name}" for name in ("placement", "tensor_parallel_size", "workers")),
-    *(f"train.{name}" for name in ("checkpoint_every", "learners", "max_restarts", "micro_batch_")),
-    *(f"train.{name}" for name in ("steps", "timeout", "val_every")),
-)
 
 
 def check_usable(config: Settings) -> None:
@@ -143,9 +133,9 @@ class RunFolder:
                 f"{list(objects)}; pass the same to resume it, or choose a new folder"
             )
         stored = build_config(read_settings(self.path / "config.yaml"))
-        old, new = _by_key(stored), _by_key(config)
+        old, new, keys = _by_key(stored), _by_key(config), Schema(type(config)).keys
         for key, value in new.items():
-            if old.get(key) != value and not key.startswith(_MAY_CHANGE):
+            if old.get(key) != value and not keys[key].metadata["free"]:
                 raise ValueError(
                     f"run.dir: {self.path} already holds a run with {key}={old.get(key)!r}, not "
                     f"{value!r}; repeat its settings to resume it, or choose a new folder"

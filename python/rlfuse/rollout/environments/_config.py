@@ -48,12 +48,12 @@ class EnvConfig:
         None,
         "the AgentGym server",
         Range(_is_url, "an address such as http://127.0.0.1:36001"),
-        shown="a free loopback port, with `env.server`",
+        shown="a free loopback port, with `env.server`", free=True,
     )
     server: list[str] = key(
-        [], "`[program, argument, ...]` that starts it; `{port}` stands for its port", ARGUMENTS
+        [], "`[program, argument, ...]` that starts it; `{port}` stands for its port", ARGUMENTS, free=True
     )
-    retries: int = key(3, "further tries of a request that is safe to repeat", at_least(0))
+    retries: int = key(3, "further tries of a request that is safe to repeat", at_least(0), free=True)
 
     def resolve(self) -> None:
         if self.name in DIALECTS and not self.url:
