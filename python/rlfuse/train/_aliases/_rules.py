@@ -1,8 +1,12 @@
-"""The kinds of entry in the alias table."""
+"""The kinds of entry in the alias table, and the keys of verl that many entries name."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+ALL = "actor_rollout_ref"
+ACTOR, MODEL, ROLLOUT = f"{ALL}.actor", f"{ALL}.model", f"{ALL}.rollout"
+KL_LOSS, KL_REWARD = f"{ACTOR}.use_kl_loss", "algorithm.use_kl_in_reward"
 
 Given = Mapping[str, Any]
 """By dotted key: the user's settings, verl's among them, and what earlier entries have set."""
@@ -51,3 +55,7 @@ class Refused:
 
 
 Rule = Alias | Ignored | Refused
+
+
+def each(prefix: str, names: str, rule: Rule) -> dict[str, Rule]:
+    return {f"{prefix}.{name}" if prefix else name: rule for name in names.split()}
