@@ -6,8 +6,8 @@ that depend on other keys and raises `ValueError`, beginning with the key's name
 
 import copy
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 
@@ -28,6 +28,14 @@ def key(
     if isinstance(default, list | dict):
         return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+def refuse(section: Any, names: Iterable[str] | None, reason: str, *, prefix: str = "") -> None:
+    """Raise if one of these keys, or with None any key, isn't at its default."""
+    unset = type(section)()
+    for name in (one.name for one in fields(section)) if names is None else names:
+        if getattr(section, name) != getattr(unset, name):
+            raise ValueError(f"{prefix}{name} {reason}")
 
 
 def at_least(least: float) -> Range:

@@ -239,7 +239,7 @@ def test_a_resumed_learner_goes_on_bit_for_bit(checkpoint, tmp_path, case, done)
     [
         ({"name": "ppo"}, {}, "another algorithm"),
         ({"lora_rank": 2}, {}, "another model: lm_head.weight is .101, 32. there and absent here"),
-        ({}, {"version": 2}, "has version 2"),
+        ({}, {"version": 2}, "has format version 2"),
     ],
 )
 def test_another_runs_state_is_refused(checkpoint, keys, change, message):

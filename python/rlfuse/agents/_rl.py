@@ -4,6 +4,7 @@ from dataclasses import fields, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from rlfuse._keys import refuse
 from rlfuse.agents._adapters import MessagesAdapter
 from rlfuse.agents._algorithm import Algorithm, Dataset, block_on, required
 from rlfuse.agents._resources import LLM, MAIN_LLM
@@ -12,9 +13,8 @@ if TYPE_CHECKING:
     from rlfuse.train._settings import ConfigSource
 
 # The agent reads the tasks, writes the prompts, uses the tools and gives the rewards.
-_SECTIONS = ("model", "algorithm", "rollout", "train", "run", "log")
+_SECTIONS = ("model", "data", "algorithm", "rollout", "train", "run", "log")
 _DATA_KEYS = ("val_size", "max_prompt_length", "chat_template_kwargs")
-_EMPTY_BATCHES = 2  # in a row, in which every rollout failed, before the run stops
 
 
 class RL(Algorithm):
@@ -30,7 +30,7 @@ class RL(Algorithm):
         from rlfuse.train._settings import build_config, read_settings
 
         self._config = build_config(read_settings(config))
-        _check_keys(self._config, build_config({}))
+        _check_keys(self._config)
 
     def _prepare(self, train_dataset: Dataset | None, val_dataset: Dataset | None) -> None:
         from rlfuse.agents._tasks import AgentTasks
@@ -75,23 +75,23 @@ class RL(Algorithm):
         sessions = Sessions(self.store, published.resources_id, self.adapter)
         with sessions.serving(self.proxy) as driver:
             worker = partial(PolicyWorker, driver=driver, chat_format=chat_format)
-            job: Any = language_job(config, *self._splits, worker, judge="rewards from the agent")
-            plan = replace(job.plan, retries=_EMPTY_BATCHES)
+            judge = "rewards from the agent"
+            job = language_job(config, *self._splits, worker, judge=judge, fallible=True)
             objects = ("agent", "train_data", *(() if val_dataset is None else ("val_data",)))
-            return run_job(replace(job, plan=plan, objects=objects))
+            return run_job(replace(job, objects=objects))
 
 
-def _check_keys(config: Any, default: Any) -> None:
-    if type(config) is not type(default):
+def _check_keys(config: Any) -> None:
+    from rlfuse.train._language._config import Config
+
+    if not isinstance(config, Config):
         raise ValueError("RL trains language models; env.id is for Gymnasium runs")
+    reason = (
+        "doesn't apply to RL: Trainer.fit takes the tasks, and the agent brings its own prompts, "
+        "tools and rewards"
+    )
+    data_keys = [key.name for key in fields(config.data) if key.name not in _DATA_KEYS]
+    refuse(config.data, data_keys, reason, prefix="data.")
     for section in fields(config):
-        if section.name in _SECTIONS:
-            continue
-        given, usual = getattr(config, section.name), getattr(default, section.name)
-        for key in fields(given):
-            applies = section.name == "data" and key.name in _DATA_KEYS
-            if not applies and getattr(given, key.name) != getattr(usual, key.name):
-                raise ValueError(
-                    f"{section.name}.{key.name} doesn't apply to RL: Trainer.fit takes the tasks, "
-                    "and the agent brings its own prompts, tools and rewards"
-                )
+        if section.name not in _SECTIONS:
+            refuse(getattr(config, section.name), None, reason, prefix=f"{section.name}.")

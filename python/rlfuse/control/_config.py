@@ -153,7 +153,9 @@ class TrainConfig(LoopConfig):
         Range(lambda norm: norm > 0, "above 0 (inf turns clipping off)"),
         shown="0.5 for PPO, else inf",
     )
-    threads: int = key(1, "torch's threads in the learner; wide networks gain by more", at_least(1), free=True)
+    threads: int = key(
+        1, "torch's threads in the learner; wide networks gain by more", at_least(1), free=True
+    )
 
 
 @dataclass

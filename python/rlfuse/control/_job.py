@@ -13,7 +13,7 @@ from rlfuse.control._plan import GymPlan
 from rlfuse.control._policy import Design, read_policy
 from rlfuse.control._records import Stint, Trial
 from rlfuse.control._worker import GymWorker
-from rlfuse.train._placement import Layout
+from rlfuse.train._layout import Layout
 from rlfuse.train._records import Job
 
 

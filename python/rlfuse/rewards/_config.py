@@ -39,25 +39,34 @@ class RewardConfig:
         None,
         "seconds for one call, after which its reward is missing; `inf` is no limit",
         Range(lambda seconds: seconds > 0, "above 0"),
-        shown=f"{OWN_TIMEOUT:g} for your functions, {BUILT_IN_TIMEOUT:g} for built-ins", free=True,
+        shown=f"{OWN_TIMEOUT:g} for your functions, {BUILT_IN_TIMEOUT:g} for built-ins",
+        free=True,
     )
     workers: int | None = key(
         None,
         "the most processes that call rewards for one rollout worker; with 0 the worker calls "
         "them itself, with no time limit",
         at_least(0),
-        shown=str(DEFAULT_WORKERS), free=True,
+        shown=str(DEFAULT_WORKERS),
+        free=True,
     )
     cache: str | None = key(
         None,
         "remember rewards, and forget by this policy",
         one_of("lru", "lfu", "fifo", "random", "adaptive"),
-        shown="no cache", free=True,
+        shown="no cache",
+        free=True,
     )
     cache_size: int | None = key(
-        None, "rewards that each rollout worker keeps", at_least(1), shown=f"{DEFAULT_CACHE_SIZE:,}", free=True
+        None,
+        "rewards that each rollout worker keeps",
+        at_least(1),
+        shown=f"{DEFAULT_CACHE_SIZE:,}",
+        free=True,
     )
-    cache_ttl: float | None = key(None, "seconds to keep one", POSITIVE, shown="no limit", free=True)
+    cache_ttl: float | None = key(
+        None, "seconds to keep one", POSITIVE, shown="no limit", free=True
+    )
 
     def resolve(self) -> None:
         read_parts(self)

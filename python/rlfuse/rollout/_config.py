@@ -30,11 +30,18 @@ class RolloutConfig:
             "a list of texts, none empty",
         ),
     )
-    workers: int = key(1, "sampling processes, each with a copy of the model", at_least(1), free=True)
-    batch_size: int = key(
-        64, "answers that a worker samples at once; transformers takes whole groups", at_least(1), free=True
+    workers: int = key(
+        1, "sampling processes, each with a copy of the model", at_least(1), free=True
     )
-    engine: str = key("transformers", "what samples the answers", one_of("transformers", "vllm"), free=True)
+    batch_size: int = key(
+        64,
+        "answers that a worker samples at once; transformers takes whole groups",
+        at_least(1),
+        free=True,
+    )
+    engine: str = key(
+        "transformers", "what samples the answers", one_of("transformers", "vllm"), free=True
+    )
     tensor_parallel_size: int = key(
         1, "GPUs of one node that hold a vLLM worker's model between them", at_least(1), free=True
     )
@@ -42,13 +49,15 @@ class RolloutConfig:
         None,
         "the share of each GPU that vLLM fills with its weights and cache while it is awake",
         Range(lambda share: 0 < share <= 1, "above 0 and at most 1"),
-        shown=f"{_VLLM_MEMORY} for `vllm`", free=True,
+        shown=f"{_VLLM_MEMORY} for `vllm`",
+        free=True,
     )
     placement: str = key(
         "auto",
         "workers take turns on the learners' GPUs (`shared`), have their own (`separate`), or "
         "have their own if there are enough (`auto`)",
-        one_of("auto", "shared", "separate"), free=True,
+        one_of("auto", "shared", "separate"),
+        free=True,
     )
 
     def resolve(self) -> None:

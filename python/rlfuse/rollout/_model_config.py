@@ -24,7 +24,8 @@ class ModelConfig:
     attention: str = key(
         "auto",
         "`auto` is flash-attn for `bfloat16` on a GPU where it is installed, else the model's own",
-        one_of("auto", "sdpa", "eager", FLASH), free=True,
+        one_of("auto", "sdpa", "eager", FLASH),
+        free=True,
     )
     lora_rank: int = key(0, "above 0, train LoRA adapters of this rank only", at_least(0))
     lora_alpha: float | None = key(
@@ -39,10 +40,14 @@ class ModelConfig:
         ),
     )
     gradient_checkpointing: bool = key(
-        False, "recompute each layer in the backward pass instead of keeping its activations", free=True
+        False,
+        "recompute each layer in the backward pass instead of keeping its activations",
+        free=True,
     )
     offload: bool = key(
-        False, "keep the learners' weights, gradients and optimizer in CPU memory, not on the GPU", free=True
+        False,
+        "keep the learners' weights, gradients and optimizer in CPU memory, not on the GPU",
+        free=True,
     )
 
     def resolve(self) -> None:

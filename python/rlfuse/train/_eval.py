@@ -15,6 +15,7 @@ from typing import Any
 
 from rlfuse.rollout._records import RolloutWorker
 from rlfuse.train._kinds import build_job
+from rlfuse.train._metrics import for_json
 from rlfuse.train._records import Attempt, Job, Summary
 from rlfuse.train._reports._config import EvalConfig, EvalSettings
 from rlfuse.train._reports._display import Display
@@ -164,8 +165,8 @@ def _describe(result: Evaluation) -> Iterator[str]:
 
 def _write(result: Evaluation, model: str, path: Path) -> None:
     def summary(one: Summary) -> dict[str, Any]:
-        attempts = [asdict(each) | {"reward": _finite(each.reward)} for each in one.attempts]
-        metrics = {name: _finite(value) for name, value in one.metrics.items()}
+        attempts = [asdict(each) | {"reward": for_json(each.reward)} for each in one.attempts]
+        metrics = {name: for_json(value) for name, value in one.metrics.items()}
         return {"metrics": metrics, "attempts": attempts}
 
     content = {
@@ -177,7 +178,3 @@ def _write(result: Evaluation, model: str, path: Path) -> None:
         "sampled": summary(result.sampled) if result.sampled else None,
     }
     path.write_text(json.dumps(content, indent=1, default=str) + "\n")
-
-
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None

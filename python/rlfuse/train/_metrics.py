@@ -6,7 +6,6 @@ from rlfuse.train._records import Step
 
 
 def step_metrics(step: Step) -> dict[str, float | str | None]:
-    """A number that isn't finite becomes None, as JSON has no such numbers."""
     validation = step.validation.metrics if step.validation else {}
     numbers = {
         "step": step.number,
@@ -23,5 +22,10 @@ def step_metrics(step: Step) -> dict[str, float | str | None]:
             if name != "reward/equal_groups"
         },
     }
-    finite = {name: value if math.isfinite(value) else None for name, value in numbers.items()}
+    finite = {name: for_json(value) for name, value in numbers.items()}
     return {**finite, "backend": step.update.backend}
+
+
+def for_json(value: float) -> float | None:
+    """JSON has no NaN or infinity."""
+    return value if math.isfinite(value) else None

@@ -22,7 +22,10 @@ class EpisodeConfig:
         20_000, "a longer observation or tool result is cut", at_least(1)
     )
     timeout: float = key(
-        60.0, "seconds for one call of an environment, a tool or a function of yours", POSITIVE, free=True
+        60.0,
+        "seconds for one call of an environment, a tool or a function of yours",
+        POSITIVE,
+        free=True,
     )
     start_timeout: float = key(120.0, "seconds for a server to start", POSITIVE, free=True)
     concurrency: int = key(64, "episodes that a worker has in flight", at_least(1), free=True)

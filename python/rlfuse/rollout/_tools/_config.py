@@ -27,5 +27,8 @@ class ToolsConfig:
         shown="the chat template's own, if it has one",
     )
     concurrency: int = key(
-        1, "calls that a server gets at once; if it hangs or dies, all of those fail", at_least(1), free=True
+        1,
+        "calls that a server gets at once; if it hangs or dies, all of those fail",
+        at_least(1),
+        free=True,
     )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from rlfuse._keys import Range, at_least, key
+from rlfuse._keys import Range, at_least, key, refuse
 from rlfuse._user_code import is_spec
 from rlfuse.rollout._commands import ARGUMENTS
 from rlfuse.rollout.environments._dialects import DIALECTS
@@ -48,12 +48,18 @@ class EnvConfig:
         None,
         "the AgentGym server",
         Range(_is_url, "an address such as http://127.0.0.1:36001"),
-        shown="a free loopback port, with `env.server`", free=True,
+        shown="a free loopback port, with `env.server`",
+        free=True,
     )
     server: list[str] = key(
-        [], "`[program, argument, ...]` that starts it; `{port}` stands for its port", ARGUMENTS, free=True
+        [],
+        "`[program, argument, ...]` that starts it; `{port}` stands for its port",
+        ARGUMENTS,
+        free=True,
     )
-    retries: int = key(3, "further tries of a request that is safe to repeat", at_least(0), free=True)
+    retries: int = key(
+        3, "further tries of a request that is safe to repeat", at_least(0), free=True
+    )
 
     def resolve(self) -> None:
         if self.name in DIALECTS and not self.url:
@@ -62,6 +68,5 @@ class EnvConfig:
             if not any(PORT in word for word in self.server):
                 raise ValueError(f"server needs {PORT} among its arguments, or env.url")
         if self.name and self.name not in DIALECTS:
-            for name in ("url", "server", "retries"):
-                if getattr(self, name) != getattr(EnvConfig(), name):
-                    raise ValueError(f"{name} applies only to AgentGym servers, not to {self.name}")
+            reason = f"applies only to AgentGym servers, not to {self.name}"
+            refuse(self, ("url", "server", "retries"), reason)

@@ -1,7 +1,8 @@
 """The sections of a language model's config. The defaults are the arithmetic demo."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
+from rlfuse._keys import refuse
 from rlfuse.data._config import DataConfig
 from rlfuse.rewards._config import RewardConfig
 from rlfuse.rollout._config import RolloutConfig
@@ -37,20 +38,15 @@ class Config:
         if self.env.name and self.tools.command:
             raise ValueError("env.name and tools.command can't both be set")
         if not self.env.name:
-            self.refuse("env", "only with env.name")
+            refuse(self.env, None, "applies only with env.name", prefix="env.")
         if not self.tools.command:
-            self.refuse("tools", "only with tools.command")
+            refuse(self.tools, None, "applies only with tools.command", prefix="tools.")
         if not self.has_episodes:
-            self.refuse("episode", "only with env.name or tools.command")
+            refuse(
+                self.episode, None, "applies only with env.name or tools.command", prefix="episode."
+            )
         if self.episode.placement != EpisodeConfig.placement and self.algorithm.advantage != "gae":
             raise ValueError(
                 "episode.placement applies only with a critic, as in ppo: "
                 f"{self.algorithm.name} credits an episode as a whole"
             )
-
-    def refuse(self, name: str, when: str) -> None:
-        """Raise if a key of this section isn't at its default."""
-        section = getattr(self, name)
-        for key in fields(section):
-            if getattr(section, key.name) != getattr(type(section)(), key.name):
-                raise ValueError(f"{name}.{key.name} applies {when}")

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any
 
+from rlfuse._keys import refuse
 from rlfuse.data import Task
 from rlfuse.rewards._lookup import RewardFunction
 from rlfuse.rollout._records import Group, Request, RolloutWorker, Sampler
@@ -14,10 +14,8 @@ from rlfuse.rollout.environments._dialects import DIALECTS, task_number
 from rlfuse.train._language._config import Config
 from rlfuse.train._language._episode_checks import located, token_limit
 from rlfuse.train._language._job import ANSWER_TOKENS, language_job
-from rlfuse.train._language._plan import Rollout, TaskPlan
-from rlfuse.train._records import Job, Plan, Summary
-
-_BATCH_RETRIES = 2  # a server's death can cost every episode of a batch
+from rlfuse.train._language._plan import Rollout
+from rlfuse.train._records import Job, Plan, State, Summary
 
 
 def episodic_job(
@@ -42,13 +40,12 @@ def episodic_job(
     judges = [f"environment {config.env.name}" if config.env.name else "MCP tools"]
     judge = ", ".join(judges + ([f"reward {reward.name}"] if reward else []))
     turns = f"An answer is an episode of up to {config.episode.max_turns} turns of that length"
-    job = language_job(config, train, val, worker, judge=judge, notes=[turns, *notes])
-    assert isinstance(job.plan, TaskPlan)
-    job.plan.retries = _BATCH_RETRIES
+    job = language_job(
+        config, train, val, worker, judge=judge, notes=[turns, *notes], fallible=True
+    )
     if server is None:
         return job
-    plan: Any = _WatchfulPlan(job.plan, server.revive)
-    return replace(job, services=server.running, plan=plan)
+    return replace(job, services=server.running, plan=_WatchfulPlan(job.plan, server.revive))
 
 
 def _final_reward(
@@ -57,7 +54,7 @@ def _final_reward(
     """An environment gives its own rewards, so there a final answer is scored only on request."""
     if config.tools.command or function or config.reward.name or config.reward.parts:
         return make_reward(config.reward, train, val, function)
-    config.refuse("reward", "to an environment only with reward.name")
+    refuse(config.reward, None, "applies to an environment only with reward.name", prefix="reward.")
     return None
 
 
@@ -81,8 +78,11 @@ class _WatchfulPlan:
     def __init__(self, plan: Plan[Request, Group], revive: Callable[[], str | None]) -> None:
         self._plan, self._revive = plan, revive
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._plan, name)
+    def state_dict(self) -> State:
+        return self._plan.state_dict()
+
+    def load_state_dict(self, state: State) -> None:
+        self._plan.load_state_dict(state)
 
     def collect(self, rollout: Rollout) -> tuple[list[Group], Summary]:
         notes: list[str] = []

@@ -12,6 +12,7 @@ from rlfuse.train._layout import Layout
 from rlfuse.train._records import Job, Learner
 
 ANSWER_TOKENS = 256  # the default length limit: a worked solution
+_BATCH_RETRIES = 2
 
 WorkerFactory = Callable[[Sampler], RolloutWorker[Request, Group]]
 
@@ -24,8 +25,12 @@ def language_job(
     *,
     judge: str,
     notes: Sequence[str] = (),
+    fallible: bool = False,
 ) -> Job[Request, Group]:
-    """`worker` is called in each rollout actor. `judge` says where rewards come from."""
+    """`worker` is called in each rollout actor. `judge` says where rewards come from.
+
+    A `fallible` worker gets more tries, as one server's death can cost it a whole batch.
+    """
     from rlfuse.rollout._checkpoint import locate_model
     from rlfuse.rollout._engines import check_engine
 
@@ -44,6 +49,7 @@ def language_job(
         ),
         truncated=rollout.truncated,
         rounds=config.algorithm.max_sampling_rounds if config.algorithm.dynamic_sampling else 0,
+        retries=_BATCH_RETRIES if fallible else 0,
         seed=config.run.seed,
     )
     headline = (

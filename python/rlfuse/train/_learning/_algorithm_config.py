@@ -1,10 +1,10 @@
 """The `algorithm` keys of a language model."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import MISSING, asdict, dataclass, fields
 from typing import Any
 
-from rlfuse._keys import FRACTION, GIVEN, POSITIVE, Range, at_least, key, one_of
+from rlfuse._keys import FRACTION, GIVEN, POSITIVE, Range, at_least, key, one_of, refuse
 from rlfuse._user_code import absolute_spec, is_spec
 from rlfuse.data import Task
 from rlfuse.models._anchor import EMA_ALPHA, KL_THRESHOLD, check_anchor
@@ -186,31 +186,25 @@ class AlgorithmConfig:
     def _check_use(self) -> None:
         """A key that would do nothing must be at its default."""
         if self.name == "adpo":
-            self._refuse(_NOT_ADPO_KEYS, "doesn't apply to adpo, which has a loss of its own")
+            refuse(self, _NOT_ADPO_KEYS, "doesn't apply to adpo, which has a loss of its own")
         else:
-            self._refuse(_ADPO_KEYS, f"needs algorithm.name=adpo, got {self.name!r}")
+            refuse(self, _ADPO_KEYS, f"needs algorithm.name=adpo, got {self.name!r}")
         unused = (name for name in CLIPS if name not in option_defaults(self.objective))
-        self._refuse(unused, f"isn't an option of the objective {self.objective}")
+        refuse(self, unused, f"isn't an option of the objective {self.objective}")
         if self.advantage != "gae":
             critics = ("gamma", "lam", "whiten_advantages", "value_clip", "critic_lr")
-            self._refuse(critics, "needs a critic: algorithm.name=ppo or algorithm.advantage=gae")
+            refuse(self, critics, "needs a critic: algorithm.name=ppo or algorithm.advantage=gae")
         if not self.kl_coef:
-            self._refuse(("kl_estimator", "kl_in_reward"), "needs algorithm.kl_coef above 0")
+            refuse(self, ("kl_estimator", "kl_in_reward"), "needs algorithm.kl_coef above 0")
         if self.group_key is None:
-            self._refuse(["robustness_coef"], "needs algorithm.name=robust_grpo or a group_key")
+            refuse(self, ["robustness_coef"], "needs algorithm.name=robust_grpo or a group_key")
         if not self.dynamic_sampling:
-            self._refuse(["max_sampling_rounds"], "needs algorithm.dynamic_sampling=true")
+            refuse(self, ["max_sampling_rounds"], "needs algorithm.dynamic_sampling=true")
         if self.epochs == 1 and self.mini_batch_prompts is None:
-            self._refuse(["target_kl"], "needs algorithm.epochs above 1 or mini_batch_prompts")
+            refuse(self, ["target_kl"], "needs algorithm.epochs above 1 or mini_batch_prompts")
         compares = self.dynamic_sampling or self.advantage in (None, *GROUP_ADVANTAGES)
         if compares and self.num_generations < 2:
             raise ValueError("num_generations must be at least 2, as answers are compared, got 1")
-
-    def _refuse(self, names: Iterable[str], reason: str) -> None:
-        unset = AlgorithmConfig()
-        for name in names:
-            if getattr(self, name) != getattr(unset, name):
-                raise ValueError(f"{name} {reason}")
 
     def _check_adpo(self) -> None:
         self.adpo()
@@ -218,7 +212,7 @@ class AlgorithmConfig:
         if self.beta_anchor_kl and self.anchor_update_mode == "on_policy":
             raise ValueError("beta_anchor_kl needs an anchor_update_mode other than 'on_policy'")
         if self.drop_all_failed_prompts:
-            self._refuse(["kl_in_reward"], "would change what drop_all_failed_prompts calls failed")
+            refuse(self, ["kl_in_reward"], "would change what drop_all_failed_prompts calls failed")
 
     def _resolve_functions(self) -> None:
         assert self.objective is not None

@@ -9,7 +9,9 @@ from rlfuse.train._loop_config import LoopConfig
 @dataclass
 class TrainConfig(LoopConfig):
     prompts_per_step: int = key(4, "groups of answers in a step", at_least(1))
-    learners: int = key(1, "processes that share the model and the batch under FSDP2", at_least(1), free=True)
+    learners: int = key(
+        1, "processes that share the model and the batch under FSDP2", at_least(1), free=True
+    )
     max_staleness: int = key(
         0,
         "above 0, workers sample during updates, with weights at most this many steps old",
@@ -29,8 +31,15 @@ class TrainConfig(LoopConfig):
         Range(lambda norm: norm > 0, "above 0 (inf turns clipping off)"),
     )
     micro_batch_tokens: int = key(
-        2048, "padded tokens per backward pass; changes memory, not the update", at_least(1), free=True
+        2048,
+        "padded tokens per backward pass; changes memory, not the update",
+        at_least(1),
+        free=True,
     )
     micro_batch_rows: int | None = key(
-        None, "also limits the sequences per backward pass", at_least(1), shown="no limit", free=True
+        None,
+        "also limits the sequences per backward pass",
+        at_least(1),
+        shown="no limit",
+        free=True,
     )

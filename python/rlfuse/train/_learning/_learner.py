@@ -27,6 +27,7 @@ from rlfuse.train._learning._policy import Policy
 from rlfuse.train._learning._ranks import Ranks, local
 from rlfuse.train._learning._terms import Terms
 from rlfuse.train._records import State, Update
+from rlfuse.train._state_file import check_version
 
 STATE_VERSION = 1
 
@@ -167,11 +168,7 @@ class PolicyLearner:
         }
 
     def load_state_dict(self, state: State) -> None:
-        if state.get("version") != STATE_VERSION:
-            raise ValueError(
-                f"the learner's state has version {state.get('version')}, and this rlfuse reads "
-                f"version {STATE_VERSION}"
-            )
+        check_version("the learner's state", state.get("version"), STATE_VERSION)
         self._parking.restore()
         self._algorithm.load_state_dict(state["algorithm"])
         self._policy.load_state_dict(state)

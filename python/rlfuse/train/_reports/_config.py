@@ -10,12 +10,17 @@ from rlfuse._keys import GIVEN, Range, at_least, key
 @dataclass
 class LogConfig:
     samples: int = key(
-        4, "attempts of each step and each validation to write in `samples/`", at_least(0), free=True
+        4,
+        "attempts of each step and each validation to write in `samples/`",
+        at_least(0),
+        free=True,
     )
     tensorboard: bool = key(False, "write the metrics in `tensorboard/` too", free=True)
     wandb: bool = key(False, "send the metrics and the config to Weights & Biases", free=True)
     wandb_project: str | None = key(None, "the project there", GIVEN, shown="`rlfuse`", free=True)
-    wandb_name: str | None = key(None, "the run's name there", GIVEN, shown="its folder's name", free=True)
+    wandb_name: str | None = key(
+        None, "the run's name there", GIVEN, shown="its folder's name", free=True
+    )
 
     def resolve(self) -> None:
         for tracker in ("tensorboard", "wandb"):
