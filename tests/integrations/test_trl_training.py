@@ -111,7 +111,17 @@ def test_adpo_resumes_with_its_anchor(checkpoint, tmp_path):
     resumed.train(resume_from_checkpoint=str(saved))
     torch.testing.assert_close(weights(resumed.model), weights(whole.model))
 
-    (saved / "adpo_anchor.pt").unlink()
+    path = saved / "adpo_anchor.pt"
+    state = torch.load(path)
+    torch.save({"weights": state["weights"], "window": state["window"]}, path)  # no version is 1
+    resumed = trainer()
+    resumed.train(resume_from_checkpoint=str(saved))
+    torch.testing.assert_close(weights(resumed.model), weights(whole.model))
+
+    torch.save(state | {"format_version": state["format_version"] + 1}, path)
+    with pytest.raises(ValueError, match="has format version 2"):
+        trainer().train(resume_from_checkpoint=str(saved))
+    path.unlink()
     with pytest.raises(ValueError, match="holds no anchor"):
         trainer().train(resume_from_checkpoint=str(saved))
 

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -85,12 +84,3 @@ class Anchor(Snapshot):
                     weight.copy_(self._policy[name])
                 return True
         return False
-
-    def save(self, path: Path) -> None:
-        torch.save({"weights": self.weights, "window": list(self.window)}, path)
-
-    def load(self, path: Path) -> None:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-        for name, weight in self.weights.items():
-            weight.copy_(state["weights"][name])
-        self.window = deque(state["window"], maxlen=_WINDOW)

@@ -16,13 +16,13 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from rlfuse import ops
 from rlfuse.integrations.trl._adpo_config import ADPOConfig
 from rlfuse.integrations.trl._advantages import weighted_sum
+from rlfuse.integrations.trl._anchor_file import load_anchor, save_anchor
 from rlfuse.integrations.trl._batch import Batch
 from rlfuse.integrations.trl._grpo import GRPOTrainer
 from rlfuse.integrations.trl._metrics import Tally
 from rlfuse.integrations.trl._obstacles import head_obstacle
 from rlfuse.models._anchor import Anchor
 
-_ANCHOR_FILE = "adpo_anchor.pt"
 _METRICS = ("mean_tau", "kl_penalty", "dropped_prompts", "anchor_kl")
 
 
@@ -142,18 +142,12 @@ class ADPOTrainer(GRPOTrainer):
         super()._save_checkpoint(model, trial)
         if self._anchor is not None and self.args.should_save:
             name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
-            self._anchor.save(Path(self._get_output_dir(trial=trial), name, _ANCHOR_FILE))
+            save_anchor(self._anchor, Path(self._get_output_dir(trial=trial), name))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint is not None and self._anchor is not None:
-            path = Path(checkpoint, _ANCHOR_FILE)
-            if not path.exists():
-                raise ValueError(
-                    f"{checkpoint} holds no anchor, so it can't be resumed with "
-                    f"anchor_update_mode={self.args.anchor_update_mode!r}"
-                )
-            self._anchor.load(path)
+            load_anchor(self._anchor, Path(checkpoint))
 
 
 class _UpdateAnchor(TrainerCallback):
