@@ -1,10 +1,6 @@
 """Whole seeded runs: GRPO against TRL's trainer, and ADPO against a plain whole-batch loop."""
 
 import math
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +8,7 @@ import trl
 from peft import LoraConfig
 
 from rlfuse.integrations.trl import ADPOConfig, ADPOTrainer, GRPOTrainer
-from support import trl_runs
+from support.launch import run_ranks
 from support.tiny_models import save_checkpoint, tiny_model
 from support.trl_runs import check_adpo, check_grpo, digits, letters, make_trainer, train, weights
 
@@ -155,23 +151,4 @@ def test_adpo_needs_its_config(checkpoint, tmp_path):
 
 
 def test_two_ranks(checkpoint, tmp_path):
-    env = {
-        **os.environ,
-        "OMP_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "MASTER_ADDR": "127.0.0.1",
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-m", "support.trl_runs", str(rank), checkpoint, tmp_path],
-            cwd=Path(trl_runs.__file__).parents[1],
-            env=env,
-        )
-        for rank in range(2)
-    ]
-    try:
-        assert [rank.wait(timeout=200) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_ranks("trl_runs", tmp_path, checkpoint)

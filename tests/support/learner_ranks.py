@@ -1,10 +1,7 @@
-"""One of several learners, for tests/train/test_learners.py: `learner_ranks RANK RANKS FOLDER`."""
+"""What each of several learners computes, to be compared with a lone one."""
 
 import math
-import sys
 from dataclasses import asdict
-from datetime import timedelta
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -94,19 +91,12 @@ def poisoned(folder, rank):
     return asdict(update)
 
 
-def main(rank, ranks, folder):
-    store = (folder / "store").as_uri()
-    dist.init_process_group("gloo", store, timedelta(minutes=20), world_size=ranks, rank=rank)
+def main(rank, folder):
     extras = {"poisoned": poisoned(folder, rank)}
-    for case in cases_for(ranks):
+    for case in cases_for(dist.get_world_size()):
         learner = make(folder, case)
         torch.save(train(learner), folder / f"{case}.{rank}.pt")
         learner.save(folder / case)
         if case in RESUMED:
             extras[case] = resume(folder, case, learner)
     torch.save(extras, folder / f"extras.{rank}.pt")
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))

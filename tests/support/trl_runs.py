@@ -1,11 +1,9 @@
-"""Small seeded TRL runs. Run as a module, this is one rank of two."""
+"""Small seeded TRL runs, alone and on two ranks."""
 
 import copy
 import os
-import sys
 
 import torch
-import torch.distributed as dist
 import trl
 from accelerate import PartialState
 from accelerate.utils import gather_object
@@ -156,16 +154,10 @@ def check_grpo(checkpoint, folder, **options):
     torch.testing.assert_close(ours[1], theirs[1], rtol=1e-4, atol=1e-5)
 
 
-def main(rank, checkpoint, folder):
-    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    dist.init_process_group("gloo", f"file://{folder}/rendezvous", world_size=2, rank=int(rank))
+def main(rank, folder, checkpoint):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     # Six rows a rank, so that one group lies across both.
     options = {"per_device_train_batch_size": 3, "ddp_backend": "gloo"}
     check_grpo(checkpoint, folder, beta=0.1, num_iterations=2, epsilon=0.02, **options)
     check_adpo(checkpoint, folder, anchor_update_mode="ema", ema_alpha=0.6, **options)
     assert PartialState().num_processes == 2
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -1,11 +1,7 @@
 """Several learners under FSDP2 over gloo, against one."""
 
 import math
-import os
-import subprocess
-import sys
 from functools import cache
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from support import learner_ranks
+from support.launch import run_ranks
 from support.learner_ranks import CASES, QUICK, RESUMED
 from support.lessons import assert_identical
 from support.tiny_models import save_checkpoint, tiny_model
@@ -40,21 +37,7 @@ def launch(count, folder):
         torch.save(
             learner_ranks.train(learner_ranks.make(folder, case)), folder / f"{case}.alone.pt"
         )
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-m", "support.learner_ranks", str(rank), str(count), folder],
-            cwd=Path(learner_ranks.__file__).parents[1],
-            env=os.environ | settings,
-        )
-        for rank in range(count)
-    ]
-    try:
-        assert [rank.wait(timeout=1200) for rank in ranks] == [0] * count
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_ranks("learner_ranks", folder, count=count)
 
     def load(name, rank):
         return torch.load(folder / f"{name}.{rank}.pt", weights_only=True)

@@ -1,8 +1,6 @@
-"""What each of two gloo ranks checks. Run as `python -m support.ranks RANK RENDEZVOUS_FILE`."""
+"""What each of two gloo ranks checks of the ops."""
 
-import datetime
 import math
-import sys
 
 import pytest
 import torch
@@ -77,9 +75,7 @@ def check_dtensor_is_refused():
         rlfuse.linear_logprobs(torch.randn(3), torch.nn.Parameter(weight), torch.tensor(0))
 
 
-def main(rank, rendezvous):
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{rendezvous}", timeout, world_size=2, rank=rank)
+def main(rank, folder):
     torch.manual_seed(0)
     mine = slice(0, 100) if rank == 0 else slice(100, None)
     for backend in ("reference", "cpu", "triton"):
@@ -89,8 +85,3 @@ def main(rank, rendezvous):
                 check_sharded_head(mine, dtype)
             check_data_parallel_scale(rank)
     check_dtensor_is_refused()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])

@@ -1,12 +1,7 @@
-"""One of two ranks, for tests/models/test_distributed.py: `two_ranks RANK FOLDER`."""
-
-import sys
-from datetime import timedelta
-from pathlib import Path
+"""The gradients that each of two ranks gets through a wrapped model."""
 
 import peft
 import torch
-import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -73,12 +68,7 @@ def rank_gradients(case, entry, rank):
     return {name: g.full_tensor() if hasattr(g, "full_tensor") else g for name, g in grads.items()}
 
 
-if __name__ == "__main__":
-    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
-    dist.init_process_group(
-        "gloo", (folder / "store").as_uri(), timedelta(minutes=2), world_size=2, rank=rank
-    )
+def main(rank, folder):
     entries = ("score", "policy_loss")
     results = {(c, entry): rank_gradients(c, entry, rank) for c in CASES for entry in entries}
     torch.save(results, folder / f"{rank}.pt")
-    dist.destroy_process_group()
