@@ -21,6 +21,7 @@ import psutil
 
 from rlfuse.agents._agent import AgentRunner, Assignment, Outcome
 from rlfuse.agents._command import describe_exit
+from rlfuse.rollout._commands import kill_tree
 
 _CHECK_SECONDS = 0.25
 
@@ -51,8 +52,7 @@ class Slot:
         return outcome
 
     def kill(self) -> None:
-        _kill_tree(self._leader)
-        self._process.kill()  # in case it has yet to make its group
+        kill_tree(self._leader)
         self._process.join(10)
 
     def close(self) -> None:
@@ -101,16 +101,4 @@ def _reseed() -> None:
 def _follow(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(2 * _CHECK_SECONDS)
-    _kill_tree(psutil.Process())
-
-
-def _kill_tree(leader: psutil.Process) -> None:
-    """Descendants may have left its group, as MCP servers do; orphans are only in its group."""
-    if not leader.is_running() and psutil.pid_exists(leader.pid):
-        return  # it ended long ago, and another process has its id
-    with suppress(psutil.Error):
-        for process in leader.children(recursive=True):
-            with suppress(psutil.Error):
-                process.kill()
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader.pid, signal.SIGKILL)
+    kill_tree(psutil.Process())

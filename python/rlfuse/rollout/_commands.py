@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
+import psutil
+
 from rlfuse._keys import Range
 
 ARGUMENTS = Range(
@@ -56,6 +58,20 @@ def stop(process: subprocess.Popen[bytes]) -> None:
     if process.poll() is None:
         os.killpg(process.pid, signal.SIGKILL)
         process.wait(_GRACE_SECONDS)
+
+
+def kill_tree(root: psutil.Process) -> None:
+    """Descendants may have left its group, as MCP servers do; orphans are only in its group."""
+    if not root.is_running() and psutil.pid_exists(root.pid):
+        return  # it ended long ago, and another process has its id
+    with suppress(psutil.Error):
+        for process in root.children(recursive=True):
+            with suppress(psutil.Error):
+                process.kill()
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(root.pid, signal.SIGKILL)
+    with suppress(psutil.Error):
+        root.kill()  # it may lead no group
 
 
 def last_words(log: IO[bytes]) -> str:

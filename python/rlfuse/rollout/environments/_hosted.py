@@ -87,7 +87,7 @@ class _Hosted:
             if self._answers:
                 self._exchange("close", ())
         if self._process:
-            _kill_tree(self._process)
+            _commands.kill_tree(self._process)
         if self._connection:
             self._connection.close()
 
@@ -106,10 +106,3 @@ class _Hosted:
         if problem:
             raise EpisodeError(f"the environment's {method} failed: {problem}")
         return result
-
-
-def _kill_tree(root: psutil.Process) -> None:
-    with suppress(psutil.NoSuchProcess):
-        for process in [*root.children(recursive=True), root]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
