@@ -4,17 +4,23 @@ import argparse
 import dataclasses
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 from rlfuse import cli
 from rlfuse.agents._server import Routes
 from rlfuse.control._config import ControlConfig
+from rlfuse.integrations.verl._estimators import ESTIMATORS
+from rlfuse.integrations.verl._losses import LOSSES
+from rlfuse.train._aliases._honoured import HONOURED
 from rlfuse.train._language._config import Config
+from rlfuse.train._learning._presets import ALGORITHMS, OBJECTIVES
 from rlfuse.train._reports._config import EvalSettings
 from rlfuse.train._schema import Schema
 
 LISTED = Path(__file__).with_name("public_surface.txt")
 PACKAGE = Path(__file__).parents[1] / "python"
+FROM_FACTORIES = ("rlfuse.control.Policy", "rlfuse.control.Trainer")
 
 
 def modules():
@@ -43,7 +49,8 @@ def describe(name, thing):
         yield name  # most of its fields are its host's
         yield from (f"{name}.{key}" for cls in ours for key in inspect.get_annotations(cls))
     else:
-        yield name + (arguments(thing) if {"__init__", "__new__"} & members(ours) else "")
+        made_by_users = {"__init__", "__new__"} & members(ours) and name not in FROM_FACTORIES
+        yield name + (arguments(thing) if made_by_users else "")
     for member in members(ours):
         if not member.startswith("_") and inspect.isfunction(method := getattr(thing, member)):
             yield f"{name}.{member}{arguments(method)}"
@@ -68,6 +75,13 @@ def surface():
         ("eval", EvalSettings),
     ):
         yield from (f"{kind} key {key}" for key in Schema(schema).keys)
+    yield from (f"verl key {key}" for key in HONOURED)
+    yield from (f"verl loss rlfuse_{name}" for name in LOSSES)
+    yield from (f"verl estimator rlfuse_{name}" for name in ESTIMATORS)
+    yield from (f"language algorithm {name}" for name in ALGORITHMS)
+    yield from (f"language objective {name}" for name in OBJECTIVES)
+    for path in PACKAGE.rglob("*.py"):
+        yield from (f"variable {name}" for name in re.findall(r'"(RLFUSE_\w+)"', path.read_text()))
     (commands,) = (a for a in cli._parser()._actions if isinstance(a, argparse._SubParsersAction))
     for command, parser in commands.choices.items():
         for action in parser._actions:
