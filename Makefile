@@ -5,6 +5,7 @@ NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 # An editable install lists the modules it has seen, so a new file needs a new install.
 FOLDERS := $(shell find python triton_kernels -type d -not -name __pycache__)
 
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile -c constraints.txt
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
 SECTIONS := model data algorithm reward rollout env tools episode train run log
 MEASURED := benchmarks/results
@@ -20,13 +21,13 @@ install: $(VENV)/.rlfuse
 
 $(VENV)/.dependencies: pyproject.toml constraints.txt tests/hosts.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -c constraints.txt pip
-	$(BIN)/python -m pip install --quiet -c constraints.txt --group build --group dev --group hosts
-	$(BIN)/python -m pip install --quiet -c constraints.txt --no-deps -r tests/hosts.txt
+	$(INSTALL) pip
+	$(INSTALL) --group build --group dev --group hosts
+	$(INSTALL) --no-deps -r tests/hosts.txt
 	touch $@
 
 $(VENV)/.rlfuse: $(VENV)/.dependencies CMakeLists.txt $(NATIVE) $(FOLDERS)
-	$(BIN)/python -m pip install --quiet -c constraints.txt --no-build-isolation --no-warn-conflicts \
+	$(INSTALL) --no-build-isolation --no-warn-conflicts \
 		-C build-dir=$(VENV)/build -C cmake.define.RLFUSE_TESTING=ON --editable '.[gpu,train,agents,control,tensorboard,wandb]'
 	touch $@
 
@@ -39,7 +40,10 @@ dist: install
 	rm -rf dist
 	$(BIN)/python -m build --quiet --no-isolation
 
-test: lint test-sanitized test-oldest-triton test-main test-wheel
+# The main tests have the cores to themselves, as some of them set short time limits.
+test: install
+	$(MAKE) --jobs=2 --output-sync lint test-oldest-triton test-sanitized test-wheel
+	$(MAKE) test-main
 
 test-wheel: dist
 	$(BIN)/pytest -q -m 'dist and not slow' tests/packaging
@@ -47,7 +51,9 @@ test-wheel: dist
 test-main: install
 	$(PYTEST)
 
-# The C++ and, on the host, the CUDA kernels, under AddressSanitizer and UBSan.
+# The C++ and, on the host, the CUDA kernels, under AddressSanitizer and UBSan. With an empty
+# SANITIZED, all of the ops' tests.
+SANITIZED ?= not (avx2_wide or test_torch or test_linear or 32_bits or thread_count)
 test-sanitized: install
 	cmake -S . -B $(VENV)/sanitized -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
 		-DCMAKE_CXX_FLAGS=-O1 -DRLFUSE_SANITIZE=ON -DRLFUSE_TESTING=ON -DRLFUSE_CUDA=OFF \
@@ -56,8 +62,7 @@ test-sanitized: install
 	cmake --build $(VENV)/sanitized -- --quiet
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 RLFUSE_TEST_NATIVE="$$(echo $(VENV)/sanitized/_native*.so)" \
-		$(PYTEST) --capture=sys tests/ops -m 'cpu or cuda' \
-		-k 'not (avx2_wide or test_torch or test_linear or 32_bits or thread_count)'
+		$(PYTEST) --capture=sys tests/ops -m 'cpu or cuda' -k '$(SANITIZED)'
 
 # Triton 3.6's interpreter needs a numpy before 2.4.
 $(VENV)/oldest-triton: $(VENV)/.dependencies
@@ -88,6 +93,7 @@ test-vllm: install $(VENV)/vllm/.ready
 		tests/rollout/test_vllm.py tests/rollout/test_sampler.py tests/rollout/test_engines.py
 
 test-slow: dist test-vllm
+	$(MAKE) test-sanitized SANITIZED=
 	$(BIN)/pytest -m slow
 
 lint: install
