@@ -49,6 +49,7 @@ def run(settings, tmp_path_factory):
             seen = {
                 "processes": {p.pid: " ".join(p.cmdline()) for p in family[1:]},
                 "listening": [c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN],
+                "niceness": os.nice(0),
                 "threads": torch.get_num_threads(),
                 "cores": ray.cluster_resources()["CPU"],
             }
@@ -95,6 +96,10 @@ def test_the_run_folder(run):
         "objects": ["train_data", "reward"],
         "model_step": STEPS,
     }
+
+
+def test_actors_keep_the_commands_priority(run):
+    assert run.niceness == os.nice(0)
 
 
 def test_memory_stays_flat(run):

@@ -23,7 +23,9 @@ def ray_cluster(num_gpus: int | None = None) -> Iterator[None]:
         if address := os.environ.get("RAY_ADDRESS"):
             ray.init(address=address, logging_level=logging.WARNING)
         else:
-            with loopback_only():
+            # Ray makes its workers so nice that any other busy process all but stops them.
+            environment = {"RAY_worker_niceness": "0", **os.environ}
+            with patch.dict(os.environ, environment), loopback_only():
                 ray.init(
                     address="local",
                     include_dashboard=False,
