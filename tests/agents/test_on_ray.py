@@ -6,11 +6,13 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from rlfuse.agents import RolloutConfig
+from rlfuse.agents import RL, RolloutConfig, Trainer
 from rlfuse.train._cluster import ray_cluster
 from support.agents import is_gone, rewards_of, run_tasks, wait_until
+from support.runs import metrics_of
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -49,3 +51,27 @@ def test_hangs_crashes_and_a_lost_worker_cost_nothing_else(tmp_path):
     assert workers[0] == workers[1] != workers[2] == workers[3] != os.getpid()
     for pid in [*workers, *(int(path.read_text()) for path in tmp_path.iterdir())]:
         wait_until(lambda pid=pid: is_gone(pid))
+
+
+@pytest.mark.slow
+def test_rl_resumes_on_another_number_of_workers(tiny_path, tmp_path):
+    def agent(task, resources):
+        from openai import OpenAI
+
+        client = OpenAI(base_url=resources["main_llm"].endpoint, api_key="unused")
+        answer = client.chat.completions.create(
+            model="policy", messages=[{"role": "user", "content": task}]
+        )
+        return sum(map(str.isalpha, answer.choices[0].message.content))
+
+    def train(folder, steps, workers):
+        config = {"model.path": tiny_path, "rollout.max_new_tokens": 5, "train.lr": 1e-3}
+        config |= {"run.dir": tmp_path / folder, "train.steps": steps, "rollout.workers": workers}
+        trainer = Trainer(algorithm=RL(config), n_workers=workers, concurrency=4)
+        steps = metrics_of(trainer.fit(agent, list("abcdefgh"), ["z"]).run_dir)
+        return [[step[name] for name in ("step", "reward/mean", "grad_norm")] for step in steps]
+
+    unbroken = train("unbroken", 4, 1)
+    train("resumed", 2, 1)
+    assert all(norm > 0 for *_, norm in unbroken)
+    np.testing.assert_allclose(train("resumed", 4, 2), unbroken, rtol=1e-3)

@@ -13,6 +13,7 @@ from rlfuse.control import load_policy
 from rlfuse.train._state_file import read_state, write_state
 from support.control_envs import spec
 from support.in_process import make_job, run_here, train_in_folder
+from support.runs import PATIENCE, learning, metrics_of, training
 
 SMALL = {"model.hidden": [16], "train.val_episodes": 2, "train.batch_size": 32}
 QUICK = {
@@ -101,6 +102,19 @@ def test_a_run_folder_resumes_and_its_model_acts_outside_the_trainer(tmp_path):
         job.make_learner(device="cpu")
     with pytest.raises(ValueError, match=r"has a policy for .* but CartPole-v1 has"):
         make_job({"env.id": "CartPole-v1", "model.path": str(model)})
+
+
+@pytest.mark.slow
+def test_two_workers_of_which_one_is_killed_give_the_run_of_one(tmp_path):
+    config = brief("sac", "Pendulum-v1", train__steps=200)
+    with training(config | {"rollout.workers": 2, "run.dir": "run"}, tmp_path / "log") as run:
+        run.until(lambda: len(metrics_of(tmp_path / "run")) >= 3)
+        with run.paused():
+            run.actors("Worker")[0].kill()
+        assert run.process.wait(PATIENCE) == 0, run.output()
+    logged = metrics_of(tmp_path / "run")
+    assert logged[-1]["restarts"] == 1
+    assert learning(logged) == learning(run_here(make_job(config)).metrics)
 
 
 def test_a_request_may_be_repeated_on_a_worker_that_has_moved_on():

@@ -54,7 +54,7 @@ class Environment:
         return torch_version
 
     def _run(self, *command):
-        dropped = ("PYTHONPATH", "RAY_ADDRESS", "RLFUSE_BACKEND")
+        dropped = ("PYTHONPATH", "RAY_ADDRESS", "RLFUSE_BACKEND", "TRITON_INTERPRET")
         done = subprocess.run(
             command,
             cwd=self.folder,

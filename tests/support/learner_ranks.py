@@ -34,6 +34,7 @@ CASES = {
         "gradient_checkpointing": True,
     },
     "bf16": {"name": "ppo", "epochs": 1, "kl_coef": 0.5, "dtype": "bfloat16"},
+    "adpo_bf16": {"name": "adpo", "anchor_update_mode": "fixed", "dtype": "bfloat16"},
 }
 # The three-rank run, which is slow, has all the cases.
 QUICK = ("dr_grpo", "gspo", "ppo", "adpo", "lora")

@@ -50,7 +50,7 @@ def distance(ours, theirs):
     return torch.nn.utils.get_total_norm([ours[name] - theirs[name] for name in ours])
 
 
-@on_each_run(*CASES)
+@on_each_run(*(case for case in CASES if case != "adpo_bf16"))
 def test_several_learners_make_the_update_of_one(run, case):
     alone, first = run.load(case, "alone"), run.load(case, 0)
     # One learner rounds only its matmuls to bf16, and FSDP2 everything.
@@ -70,6 +70,16 @@ def test_several_learners_make_the_update_of_one(run, case):
     untrained = AutoModelForCausalLM.from_pretrained(run.folder / "model").state_dict()
     moved = distance(alone["weights"], {name: untrained[name] for name in alone["weights"]})
     assert distance(first["weights"], alone["weights"]) < 4 * max(tolerance, 0.002) * moved
+
+
+@on_each_run("adpo_bf16")
+def test_in_bf16_the_anchor_rounds_as_the_policy_does(run, case):
+    """Later steps can't be compared: updates this small are mostly rounding to a bf16 pass."""
+    alone, first = run.load(case, "alone"), run.load(case, 0)
+    gaps = [update["metrics"]["adpo/anchor_kl"] for update in first["updates"]]
+    assert gaps[0] == 0 < gaps[1]
+    size = torch.nn.utils.get_total_norm(alone["gradients"][0].values())
+    assert distance(first["gradients"][0], alone["gradients"][0]) < 0.05 * size
 
 
 @on_each_run("ppo", "lora")
