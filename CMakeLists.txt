@@ -74,10 +74,10 @@ if(RLFUSE_CUDA AND CMAKE_CUDA_COMPILER)
       list(APPEND architectures 100-real)
     endif()
     add_target(cuda ${cuda_sources})
-    set_target_properties(cuda PROPERTIES CUDA_ARCHITECTURES "${architectures}" CUDA_STANDARD 17
-                                          CUDA_VISIBILITY_PRESET hidden)
+    set_target_properties(cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
     # The static runtime loads the driver only at the first launch, so the wheel needs none.
-    set_target_properties(cuda _native PROPERTIES CUDA_RUNTIME_LIBRARY Static)
+    set_target_properties(cuda _native PROPERTIES CUDA_RUNTIME_LIBRARY Static
+                                                  CUDA_ARCHITECTURES "${architectures}")
     target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
   endif()
 endif()
