@@ -8,6 +8,8 @@ import ray
 from ray.cluster_utils import Cluster
 
 from rlfuse.train._cluster import loopback_only
+from rlfuse.train._layout import Layout
+from rlfuse.train._placement import reserve
 from support.in_process import make_job, run_here, train_in_folder
 from support.runs import PATIENCE, digit_task, metrics_of, training
 from support.tiny_models import save_checkpoint
@@ -50,6 +52,27 @@ def train_on(cluster, settings, steps_before=0):
     assert {actor["State"] for actor in ray._private.state.actors().values()} == {"DEAD"}
     listening = [c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN]
     return [actor["Address"]["NodeID"] for actor in actors], listening
+
+
+def test_an_actor_sits_on_its_node_for_as_long_as_that_lives(cluster):
+    @ray.remote
+    class Actor:
+        def node(self):
+            return ray.get_runtime_context().get_node_id()
+
+    def node_of(seat):
+        actor = Actor.options(**seat.options).remote()
+        node = ray.get(actor.node.remote(), timeout=PATIENCE)
+        ray.kill(actor)
+        return node
+
+    third = cluster.add_node(num_cpus=1, num_gpus=0, object_store_memory=2**28)
+    with reserve(Layout(learners=0, workers=3)) as seats:
+        nodes = [node_of(seat) for seat in seats.workers * 3]
+        cluster.remove_node(third)
+        assert len(set(nodes)) == 3
+        assert nodes == nodes[:3] * 3
+        assert node_of(seats.workers[nodes.index(third.node_id)]) in {*nodes} - {third.node_id}
 
 
 def test_one_learners_checkpoint_goes_on_with_two_learners_and_two_workers(cluster, settings):

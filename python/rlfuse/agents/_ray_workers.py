@@ -39,6 +39,7 @@ def ray_workers(*, this_node: bool) -> Iterator[Launch]:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         actors = ray.remote(AgentWorker).options(
             num_cpus=0,  # agents mostly wait, and a reserved CPU could keep the learner out
+            memory=1,  # Ray doesn't spread actors that ask for nothing
             scheduling_strategy=here if this_node else "SPREAD",
         )
         yield launch

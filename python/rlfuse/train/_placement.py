@@ -32,7 +32,7 @@ class Seats:
 def reserve(layout: Layout) -> Iterator[Seats]:
     """Hold the connected Ray cluster's resources for `layout`, which may have no learners.
 
-    The actors themselves ask Ray for nothing. It can't give one actor parts of several GPUs, as
+    The actors themselves ask Ray for no GPUs. It can't give one actor parts of several GPUs, as
     a tensor-parallel worker beside learners needs, and a replacement has no release to wait for.
     """
     nodes = survey(layout)
@@ -120,6 +120,7 @@ def _seat(node_id: str, gpu_ids: Sequence[str]) -> Seat:
     strategy = NodeAffinitySchedulingStrategy(node_id, soft=not gpu_ids)
     options = {"num_cpus": 0, "scheduling_strategy": strategy}
     if not gpu_ids:
-        return Seat(options=options)
+        # Ray puts an actor that asks for nothing on a random node, unless its affinity is hard.
+        return Seat(options={**options, "memory": 1})
     environment = {"CUDA_VISIBLE_DEVICES": ",".join(gpu_ids)}
     return Seat(options=options, environment=environment, device="cuda")
