@@ -4,6 +4,8 @@ import json
 import random
 import unicodedata
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from rlfuse.data import _json, _tables, _text, read_tasks
@@ -16,6 +18,12 @@ def table(rows=ROWS, header=("question", "answer"), **dialect):
     text = io.StringIO()
     csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows([header, *rows])
     return text.getvalue()
+
+
+def parquet(rows):
+    file = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(rows), file)
+    return file.getvalue()
 
 
 @pytest.fixture
@@ -200,16 +208,18 @@ def test_streamed_json_equals_json_loads_wherever_the_pieces_end(tmp_path, monke
 @pytest.mark.parametrize(
     ("name", "clean"),
     [
-        ("t.csv", table()),
-        ("t.json", json.dumps({"data": OBJECTS})),
-        ("t.jsonl", "\n".join(map(json.dumps, OBJECTS))),
+        ("t.csv", table().encode()),
+        ("t.tsv", table(delimiter="\t").encode("utf-16")),
+        ("t.json", json.dumps({"data": OBJECTS}).encode()),
+        ("t.jsonl", "\n".join(map(json.dumps, OBJECTS)).encode()),
+        ("t.parquet", parquet(OBJECTS)),
     ],
-    ids=["csv", "json", "jsonl"],
+    ids=["csv", "tsv", "json", "jsonl", "parquet"],
 )
 def test_a_damaged_file_is_read_or_named(read, name, clean):
     rng, messages = random.Random(0), []
     for _ in range(300):
-        content = bytearray(clean.encode())
+        content = bytearray(clean)
         for _ in range(rng.randint(1, 4)):
             at = rng.randrange(len(content))
             content[at : at + rng.randrange(3)] = rng.choices(b'",;\t\n\r\0\xff[]{}\\:1 ', k=1)
