@@ -59,7 +59,7 @@ test-sanitized: install
 		-DCMAKE_CXX_FLAGS=-O1 -DRLFUSE_SANITIZE=ON -DRLFUSE_TESTING=ON -DRLFUSE_CUDA=OFF \
 		-DPython_EXECUTABLE=$(abspath $(BIN))/python \
 		-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
-	cmake --build $(VENV)/sanitized -- --quiet
+	MAKEFLAGS= cmake --build $(VENV)/sanitized -- --quiet
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 RLFUSE_TEST_NATIVE="$$(echo $(VENV)/sanitized/_native*.so)" \
 		$(PYTEST) --capture=sys tests/ops -m 'cpu or cuda' -k '$(SANITIZED)'
