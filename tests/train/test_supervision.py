@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import nullcontext
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -142,3 +143,13 @@ def test_on_shared_gpus_one_side_sleeps_while_the_other_works(tmp_path, monkeypa
         (awake.add if what == "works" else awake.discard)(role)
         assert len(awake) < 2
     assert [step["reward/mean"] for step in metrics_of(tmp_path / "run")] == [0, 1, 2, 3]
+
+
+def test_actors_find_a_module_that_the_caller_put_on_its_path(tmp_path, monkeypatch):
+    (tmp_path / "library").mkdir()
+    (tmp_path / "library/added_late.py").write_text(
+        f"def hook(*_):\n    open({str(tmp_path / 'called')!r}, 'w').close()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path / "library")
+    run_job(counting_job(tmp_path, import_module("added_late").hook, max_restarts=0))
+    assert (tmp_path / "called").exists()

@@ -1,5 +1,7 @@
 """The driver's handle on one actor, and waiting for actors with a time limit."""
 
+import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -39,7 +41,8 @@ class Actor:
     def __init__(self, role: str, number: int, seat: Seat) -> None:
         self.name, self.seat = f"{role.lower()} {number}", seat
         self.peak = Peak()
-        self._handle = _ROLES[role].options(**seat.options).remote(seat)
+        paths = [os.path.abspath(path) for path in sys.path]
+        self._handle = _ROLES[role].options(**seat.options).remote(seat, paths)
         self._call = self._handle.call.options(num_returns=2)
 
     def listen(self) -> tuple[str, int]:

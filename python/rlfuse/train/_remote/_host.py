@@ -6,7 +6,7 @@ import os
 import resource
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -38,7 +38,9 @@ class Rendezvous:
 class Host:
     """Its work is done in methods: Ray buries an error of `__init__` in a report of death."""
 
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: Seat, paths: Sequence[str]) -> None:
+        # Ray passes on the script's folder, but not those that a user added to find their code.
+        sys.path += [path for path in paths if path not in sys.path]
         os.environ.update(seat.environment)
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
         self._device = seat.device if torch.cuda.is_available() else "cpu"
