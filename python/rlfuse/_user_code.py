@@ -1,10 +1,12 @@
-"""Import what a user names as `file.py:name`."""
+"""Import a user's code: what they name as `file.py:name`, and their modules in other processes."""
 
 import hashlib
 import importlib.util
 import inspect
+import os
 import sys
 import traceback
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -40,6 +42,15 @@ def load(spec: str, what: str) -> Any:
         ]
         raise ValueError(f"{file} has no {name!r}; it has {defined}")
     return getattr(module, name)
+
+
+def import_paths() -> list[str]:
+    """For `add_import_paths` in an actor. Ray passes on the script's folder, but no added ones."""
+    return [os.path.abspath(path) for path in sys.path]
+
+
+def add_import_paths(paths: Sequence[str]) -> None:
+    sys.path += [path for path in paths if path not in sys.path]
 
 
 def describe_error(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """A run that grows onto a Ray cluster of two nodes, both on this machine."""
 
+import asyncio
 import ipaddress
 
 import psutil
@@ -7,6 +8,7 @@ import pytest
 import ray
 from ray.cluster_utils import Cluster
 
+from rlfuse.agents import _ray_workers
 from rlfuse.train._cluster import loopback_only
 from rlfuse.train._layout import Layout
 from rlfuse.train._placement import reserve
@@ -73,6 +75,20 @@ def test_an_actor_sits_on_its_node_for_as_long_as_that_lives(cluster):
         assert len(set(nodes)) == 3
         assert nodes == nodes[:3] * 3
         assert node_of(seats.workers[nodes.index(third.node_id)]) in {*nodes} - {third.node_id}
+
+
+def test_agent_workers_take_the_nodes_in_turn(cluster, tmp_path, monkeypatch):
+    async def work(*_):
+        with (tmp_path / "nodes").open("a") as file:
+            print(ray.get_runtime_context().get_node_id(), file=file)
+
+    monkeypatch.setattr(_ray_workers, "work", work)
+    with _ray_workers.ray_workers(this_node=False) as launch:
+        for _ in range(8):
+            asyncio.run(launch(None, b"", []))
+    nodes = (tmp_path / "nodes").read_text().split()
+    assert len(set(nodes)) == 2
+    assert nodes == nodes[:2] * 4
 
 
 def test_one_learners_checkpoint_goes_on_with_two_learners_and_two_workers(cluster, settings):

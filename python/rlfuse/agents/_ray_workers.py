@@ -13,6 +13,7 @@ from rlfuse.agents._link import Address
 from rlfuse.agents._worker import work
 from rlfuse.agents._worker_handle import Launch, WorkerLost
 from rlfuse.train._cluster import ray_cluster
+from rlfuse.train._layout import WEIGHTLESS
 
 
 @contextmanager
@@ -38,8 +39,7 @@ def ray_workers(*, this_node: bool) -> Iterator[Launch]:
     with ray_cluster():
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         actors = ray.remote(AgentWorker).options(
-            num_cpus=0,  # agents mostly wait, and a reserved CPU could keep the learner out
-            memory=1,  # Ray doesn't spread actors that ask for nothing
+            **WEIGHTLESS,  # agents mostly wait, and a reserved CPU could keep the learner out
             scheduling_strategy=here if this_node else "SPREAD",
         )
         yield launch

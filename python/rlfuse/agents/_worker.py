@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any
 
-from rlfuse._user_code import describe_error
+from rlfuse._user_code import add_import_paths, describe_error
 from rlfuse.agents._agent import Assignment, Outcome
 from rlfuse.agents._command import Command
 from rlfuse.agents._link import Address, receive, send
@@ -84,7 +84,7 @@ class _Slots:
 
 
 def _load(agent: bytes, paths: Sequence[str]) -> Any:
-    sys.path += [path for path in paths if path not in sys.path]
+    add_import_paths(paths)
     try:
         loaded = pickle.loads(agent)
     except Exception as error:

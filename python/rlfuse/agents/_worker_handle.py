@@ -3,11 +3,11 @@
 import asyncio
 import hmac
 import secrets
-import sys
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import closing, suppress
 from typing import Any
 
+from rlfuse._user_code import import_paths
 from rlfuse.agents._agent import Assignment, Outcome
 from rlfuse.agents._link import SECRET_BYTES, Address, receive, send
 from rlfuse.agents._proxy import Proxy
@@ -47,7 +47,7 @@ class WorkerHandle:
         listener = proxy._listen(0)
         address = Address(host=proxy._running.host, port=listener.getsockname()[1], secret=secret)
         with closing(await asyncio.start_server(admit, sock=listener)):
-            self._watch(life := asyncio.create_task(launch(address, agent, sys.path)))
+            self._watch(life := asyncio.create_task(launch(address, agent, import_paths())))
             either: list[asyncio.Future[Any]] = [line, life]
             await asyncio.wait(either, timeout=_START_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         if life.done() and isinstance(life.exception(), ValueError):

@@ -4,6 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 
+# Ray options that reserve no core. An actor that asks for nothing at all goes to a random node,
+# whatever its soft affinity or spreading says, so it asks for a byte.
+WEIGHTLESS = {"num_cpus": 0, "memory": 1}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlfuse.train._layout import Layout, Node, Spot, arrange
+from rlfuse.train._layout import WEIGHTLESS, Layout, Node, Spot, arrange
 
 _SETTLE_SECONDS = 3.0  # Ray reports a job's GPUs as free a moment after it ends
 _RESERVE_SECONDS = 120.0  # with the start of a Python process on each node
@@ -118,9 +118,8 @@ def _seat(node_id: str, gpu_ids: Sequence[str]) -> Seat:
 
     # If the node dies, an actor without GPUs can go to another.
     strategy = NodeAffinitySchedulingStrategy(node_id, soft=not gpu_ids)
-    options = {"num_cpus": 0, "scheduling_strategy": strategy}
+    options = {**WEIGHTLESS, "scheduling_strategy": strategy}
     if not gpu_ids:
-        # Ray puts an actor that asks for nothing on a random node, unless its affinity is hard.
-        return Seat(options={**options, "memory": 1})
+        return Seat(options=options)
     environment = {"CUDA_VISIBLE_DEVICES": ",".join(gpu_ids)}
     return Seat(options=options, environment=environment, device="cuda")

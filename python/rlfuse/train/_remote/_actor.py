@@ -1,7 +1,5 @@
 """The driver's handle on one actor, and waiting for actors with a time limit."""
 
-import os
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +8,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from rlfuse._user_code import import_paths
 from rlfuse.train._placement import Seat
 from rlfuse.train._remote._host import Host, Peak, Rendezvous
 
@@ -41,8 +40,7 @@ class Actor:
     def __init__(self, role: str, number: int, seat: Seat) -> None:
         self.name, self.seat = f"{role.lower()} {number}", seat
         self.peak = Peak()
-        paths = [os.path.abspath(path) for path in sys.path]
-        self._handle = _ROLES[role].options(**seat.options).remote(seat, paths)
+        self._handle = _ROLES[role].options(**seat.options).remote(seat, import_paths())
         self._call = self._handle.call.options(num_returns=2)
 
     def listen(self) -> tuple[str, int]:

@@ -16,6 +16,7 @@ import ray
 import torch
 import torch.distributed as dist
 
+from rlfuse._user_code import add_import_paths
 from rlfuse.train._placement import Seat
 
 
@@ -39,8 +40,7 @@ class Host:
     """Its work is done in methods: Ray buries an error of `__init__` in a report of death."""
 
     def __init__(self, seat: Seat, paths: Sequence[str]) -> None:
-        # Ray passes on the script's folder, but not those that a user added to find their code.
-        sys.path += [path for path in paths if path not in sys.path]
+        add_import_paths(paths)
         os.environ.update(seat.environment)
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
         self._device = seat.device if torch.cuda.is_available() else "cpu"
