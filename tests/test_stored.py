@@ -7,7 +7,10 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 
+from rlfuse.agents import RL
 from rlfuse.control import create_sac_trainer, load_policy
+from rlfuse.train import fit
+from rlfuse.train._learning._config import TrainConfig
 from rlfuse.train._settings import read_settings
 from support.in_process import train_in_folder
 from support.runs import learning, metrics_of
@@ -32,6 +35,21 @@ def test_a_run_goes_on_as_it_would_have(name):
     expected = json.loads(Path("expected.json").read_text())[name]
     (step,) = learning([new])
     assert {key: step[key] for key in expected} == pytest.approx(expected, rel=1e-2, abs=1e-4)
+
+
+def test_a_run_from_before_sampled_gradients_stays_exact(monkeypatch):
+    def threshold(settings):
+        return fit(settings).config.train.sample_below
+
+    monkeypatch.setattr("rlfuse.train._fit.run_job", lambda job: job)
+    settings = {**read_settings("adpo/config.yaml"), "run.dir": "adpo"}
+    assert threshold(settings | {"run.dir": "new"}) == TrainConfig.sample_below
+    for steps in (3, 4):  # The first resumption rewrites config.yaml.
+        assert threshold(settings) is None
+        assert RL({"run.dir": "adpo"})._config.train.sample_below is None
+        train_in_folder(settings | {"train.steps": steps})
+    with pytest.raises(ValueError, match=r"train\.sample_below=None, not 0\.5"):
+        train_in_folder(settings | {"train.sample_below": 0.5})
 
 
 def test_a_policy_and_a_trainer_act_as_they_did():

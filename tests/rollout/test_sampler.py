@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -5,7 +7,14 @@ from rlfuse.models import score
 from rlfuse.rollout._checkpoint import load_model
 from rlfuse.rollout._records import Prompt, Sampling
 from rlfuse.rollout._sampler import TransformersSampler
-from support.tiny_models import VOCAB, save_checkpoint, tiny_model, tiny_tokenizer
+from support.tiny_models import (
+    VOCAB,
+    assert_replayable,
+    narrowed,
+    save_checkpoint,
+    tiny_model,
+    tiny_tokenizer,
+)
 
 PROMPTS = [Prompt([5, 6, 7, 8, 9, 10, 11], 6, seed=1), Prompt([12, 13], 6, seed=2)]
 
@@ -73,19 +82,43 @@ def test_the_checkpoints_sampling_defaults_are_ignored_but_both_end_ids_count(tm
     assert {len(one.tokens) for one in group if one.truncated} == {40}
 
 
-@pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.5, 1.0), (0.5, 0.6)])
-def test_tokens_follow_the_models_distribution(temperature, top_p):
+@pytest.mark.parametrize(
+    ("temperature", "narrowing"),
+    [(1.0, {}), (0.5, {}), (0.5, {"top_p": 0.6}), (1.0, {"top_k": 9, "top_p": 0.6})],
+)
+def test_tokens_follow_the_models_distribution(temperature, narrowing):
     model, count = tiny_model(), 20_000
-    probs = torch.softmax(model(torch.tensor([[5, 6]])).logits[0, -1].detach() / temperature, -1)
-    likelier = torch.stack([probs[probs > p].sum() for p in probs])
-    probs = probs * (likelier < top_p)
-    expected = count * probs / probs.sum()
+    logits = model(torch.tensor([[5, 6]])).logits[0, -1]
+    expected = count * narrowed(logits / temperature, **narrowing)
 
-    options = {"max_new_tokens": 1, "temperature": temperature, "top_p": top_p}
+    options = {"max_new_tokens": 1, "temperature": temperature, **narrowing}
     drawn = torch.tensor(tokens_of(sample(model, [Prompt([5, 6], count, seed=0)], **options)))
     seen = torch.bincount(drawn[:, 0], minlength=VOCAB)
     assert not seen[expected == 0].any()
     assert ((seen - expected).abs() <= 5 * expected.sqrt() + 2).all()
+
+
+@pytest.mark.parametrize(
+    "narrowing", [{"top_p": 0.6}, {"top_k": 7}, {"top_k": 20, "top_p": 0.8}], ids=str
+)
+def test_the_kept_sets_come_with_the_same_answers(narrowing):
+    model = tiny_model()
+    model.generation_config.eos_token_id = list(range(20, 30))  # rows leave the batch one by one
+    groups = sample(model, temperature=1.3, with_support=True, **narrowing)
+
+    assert len(set(map(len, tokens_of(groups)))) > 2
+    assert tokens_of(groups) == tokens_of(sample(model, temperature=1.3, **narrowing))
+    for prompt, group in zip(PROMPTS, groups, strict=True):
+        for one in group:
+            assert_replayable(model, prompt, one, 1.3, **narrowing)
+
+
+def test_top_k_keeps_ties_and_a_set_of_all_tokens_takes_no_room():
+    model = tiny_model()
+    model.lm_head.weight.data.zero_()
+    (first, *_), _ = sample(model, max_new_tokens=1, top_k=3, with_support=True)
+    assert (first.support.sizes.tolist(), first.support.ids.size) == ([0], 0)
+    assert first.logprobs == pytest.approx([-math.log(VOCAB)])
 
 
 def test_temperature_zero_is_greedy():

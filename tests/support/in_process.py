@@ -10,12 +10,11 @@ from rlfuse.train._interrupts import Interrupts
 from rlfuse.train._kinds import build_job
 from rlfuse.train._loop import run_loop
 from rlfuse.train._metrics import step_metrics
-from rlfuse.train._run_folder import RunFolder
-from rlfuse.train._settings import build_config, read_settings
+from rlfuse.train._run_folder import RunFolder, run_config
 
 
 def make_job(settings, **objects):
-    return build_job(build_config(read_settings(settings)), **objects)
+    return build_job(run_config(settings), **objects)
 
 
 def run_here(job, reporters=()):

@@ -1,5 +1,6 @@
 """Tiny random transformers models, and the plain computation that ours must equal."""
 
+import math
 import string
 
 import torch
@@ -91,6 +92,34 @@ def own_scores(model, ids, attention_mask, loss_mask, temperature=1.0):
         logprobs[row, columns[1:]] = distribution.gather(1, tokens[1:, None])[:, 0]
         entropy[row, columns[1:]] = -(distribution.exp() * distribution).sum(1)
     return logprobs * loss_mask, entropy * loss_mask
+
+
+def support_mask(support):
+    """`[tokens, VOCAB]`"""
+    sizes = torch.tensor(support.sizes).long()
+    mask = (sizes == 0)[:, None].repeat(1, VOCAB)
+    mask[torch.repeat_interleave(sizes), torch.tensor(support.ids).long()] = True
+    return mask
+
+
+def narrowed(logits, top_k=0, top_p=1.0):
+    """The distribution that top-k and then top-p leave, in float64."""
+    logits = logits.detach().double()
+    above = logits[..., None, :] > logits[..., None]
+    probs = logits.masked_fill(above.sum(-1) >= (top_k or math.inf), -math.inf).softmax(-1)
+    probs = probs * ((above * probs[..., None, :]).sum(-1) < top_p)
+    return probs / probs.sum(-1, keepdim=True)
+
+
+def assert_replayable(model, prompt, completion, temperature=1.0, **narrowing):
+    """A completion has the sets that its tokens were drawn from, and their log-probs in them."""
+    ids = torch.tensor([[*prompt.tokens, *completion.tokens]])
+    logits = model(input_ids=ids).logits[0, len(prompt.tokens) - 1 : -1]
+    probs = narrowed(logits / temperature, **narrowing)
+    assert completion.support.ids.dtype == "int32"
+    assert torch.equal(support_mask(completion.support), probs > 0)
+    expected = probs[range(len(probs)), completion.tokens].log().float()
+    torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=0, atol=2e-4)
 
 
 def own_gradients(model, ids, masks, advantages):

@@ -99,9 +99,9 @@ SAME = {
         "model.offload=true"
     ),
     "@rollout.tensor_model_parallel_size=2 @rollout.gpu_memory_utilization=0.6 @rollout.name=vllm "
-    "@rollout.temperature=0.7 @rollout.top_p=0.9 @rollout.top_k=-1": (
+    "@rollout.temperature=0.7 @rollout.top_p=0.9 @rollout.top_k=50": (
         "rollout.engine=vllm rollout.tensor_parallel_size=2 rollout.gpu_memory_utilization=0.6 "
-        "rollout.temperature=0.7 rollout.top_p=0.9"
+        "rollout.temperature=0.7 rollout.top_p=0.9 rollout.top_k=50"
     ),
     "@actor.optim.lr_warmup_steps_ratio=0.1 @actor.optim.lr_warmup_steps=-1 "
     "trainer.total_training_steps=200 trainer.total_epochs=15 @actor.optim.warmup_style=cosine": (
@@ -207,7 +207,7 @@ def test_ignored_keys_are_listed_once_with_their_reasons(capsys):
         ("@actor.use_kl_loss=maybe", "expected true or false"),
         ("algorithm.adv_estimator=remax", "adv_estimator=remax: expected one of grpo"),
         ("trainer.total_epochs=15", "set train.steps"),
-        ("@rollout.top_k=50 reward_model.enable=True", "top-k sampling\n  reward_model.enable="),
+        ("@rollout.do_sample=False reward_model.enable=True", "samples\n  reward_model.enable="),
         ("@actor.optim.lrr=1", "did you mean actor_rollout_ref.actor.optim.lr?"),
         ("algorithm.adv_estimater=grpo", "did you mean algorithm.adv_estimator?"),
         ("+algorithm.tua=1", "did you mean algorithm.tau?"),

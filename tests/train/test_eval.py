@@ -141,6 +141,14 @@ def test_keys_override_the_runs_and_a_model_gets_the_defaults(run):
     assert (config.model.path, config.reward.name) == ("some/model", None)
 
 
+def test_a_run_that_replayed_its_top_p_can_be_sampled_without(run):
+    replaying = RELEASED_CONFIG.replace("top_p: 1.0", "top_p: 0.9, replay_support: true")
+    (run / "config.yaml").write_text(replaying)
+    assert read_eval(str(run), ["rollout.top_p=1"])[0].rollout.top_p == 1
+    with pytest.raises(ValueError, match=r"rollout\.replay_support has no effect on rlfuse eval"):
+        read_eval(str(run), ["rollout.replay_support=true"])
+
+
 def test_a_models_validation_file_is_all_the_data_that_it_needs():
     config, _ = read_eval("some/model", ["data.val_files=[test.csv]"])
     assert config.data.train == config.data.val == "test.csv"

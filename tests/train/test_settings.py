@@ -32,6 +32,20 @@ def test_a_dict_may_be_nested_or_dotted_and_hold_paths():
     assert (result.train.steps, result.run.dir) == (3, "out")
 
 
+def test_sample_below_is_a_number_a_power_of_two_or_off():
+    texts = {"0.125": 0.125, "2**-3": 0.125, "2^-3": 0.125, "0": None, "null": None}
+    assert {
+        text: config(f"train.sample_below={text}").train.sample_below for text in texts
+    } == texts
+
+
+def test_replay_leaves_nothing_for_sample_below_to_do():
+    replay = ("rollout.top_k=5", "rollout.replay_support=true")
+    assert config(*replay).train.sample_below is None
+    with pytest.raises(ValueError, match=r"train\.sample_below doesn't apply with rollout\.replay"):
+        config(*replay, "train.sample_below=0.1")
+
+
 def test_text_stays_text():
     assert config("run.dir=007").run.dir == "007"
     assert config("data.train=a=b: #1.jsonl").data.train == "a=b: #1.jsonl"
@@ -56,6 +70,10 @@ def test_text_stays_text():
         ("train.lr=nan", "train.lr must be above 0"),
         ("rollout.temperature=0", "rollout.temperature must be above 0"),
         ("rollout.top_p=1.5", "rollout.top_p must be above 0 and at most 1"),
+        ("rollout.top_k=-1", "rollout.top_k must be at least 0"),
+        ("rollout.replay_support=true", "rollout.replay_support needs rollout.top_p below 1 or"),
+        ("train.sample_below=2**12", "train.sample_below must be from 0 to 1, got 4096"),
+        ("train.sample_below=3**-2", "train.sample_below can't be '3**-2'"),
         ("rollout.stop=", "rollout.stop must be a list of texts"),
         ("algorithm.name=gpro", "got 'gpro'"),
         ("algorithm.tau=0.5", "algorithm.tau"),

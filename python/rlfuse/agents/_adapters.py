@@ -5,12 +5,12 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlfuse.agents._checks import choice
 from rlfuse.agents._records import CHAT_SPAN, FINISHED, REWARD_SPAN, Rollout, Span
-from rlfuse.rollout._records import Segment, Trajectory
+from rlfuse.rollout._records import Segment, Support, Trajectory
 
 Message = Mapping[str, Any]
 
@@ -33,6 +33,7 @@ class _Turn:
     prompt_ids: Sequence[int] | None
     token_ids: Sequence[int] | None
     logprobs: Sequence[float] | None
+    support: Support | None
 
 
 class Adapter:
@@ -132,6 +133,7 @@ def _turns(call: Mapping[str, Any]) -> Iterator[_Turn]:
             prompt_ids=call["prompt_token_ids"],
             token_ids=answer["token_ids"],
             logprobs=answer["logprobs"],
+            support=Support.from_json(answer["support"]) if "support" in answer else None,
         )
 
 
@@ -144,11 +146,13 @@ def _has_tokens(turn: _Turn) -> bool:
 def _segments(turns: Sequence[_Turn]) -> tuple[Segment, ...]:
     """Each sampled token is sampled in exactly one segment, after the very tokens that it saw."""
     segments: list[Segment] = []
+    stretches: list[list[tuple[int, Support | None]]] = []
     for turn in turns:
         prompt, answer = tuple(turn.prompt_ids or ()), tuple(turn.token_ids or ())
         place = _longest_prefix([segment.tokens for segment in segments], prompt)
         if place == len(segments):
             segments.append(Segment(tokens=(), sampled=(), logprobs=()))
+            stretches.append([])
         before = segments[place]
         given = len(prompt) - len(before.tokens)
         segments[place] = Segment(
@@ -156,7 +160,9 @@ def _segments(turns: Sequence[_Turn]) -> tuple[Segment, ...]:
             sampled=before.sampled + (False,) * given + (True,) * len(answer),
             logprobs=before.logprobs + (0.0,) * given + tuple(turn.logprobs or ()),
         )
-    return tuple(segments)
+        stretches[place] += [(given, None), (len(answer), turn.support)]
+    pairs = zip(segments, stretches, strict=True)
+    return tuple(replace(segment, support=Support.join(own)) for segment, own in pairs)
 
 
 def _conversations(turns: Sequence[_Turn]) -> tuple[tuple[Message, ...], ...]:

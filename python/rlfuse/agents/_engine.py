@@ -86,7 +86,7 @@ class ChatEngine:
 
     def _write(self, call: Call, prompt: Prompt, completions: Sequence[Completion]) -> ChatAnswer:
         sampled = sum(len(completion.tokens) for completion in completions)
-        return ChatAnswer.model_validate(
+        answer = ChatAnswer.model_validate(
             {
                 "id": f"chatcmpl-{uuid.uuid4().hex}",
                 "object": "chat.completion",
@@ -101,6 +101,9 @@ class ChatEngine:
                 },
             }
         )
+        for choice, completion in zip(answer.choices, completions, strict=True):
+            choice._support = completion.support
+        return answer
 
     def _choice(self, call: Call, index: int, completion: Completion) -> dict[str, Any]:
         text = self._sampler.text(completion)

@@ -27,9 +27,9 @@ class RL(Algorithm):
 
     def __init__(self, config: "ConfigSource" = None) -> None:
         # Workers import this package too, and have no use for the trainer.
-        from rlfuse.train._settings import build_config, read_settings
+        from rlfuse.train._run_folder import run_config
 
-        self._config = build_config(read_settings(config))
+        self._config = run_config(config)
         _check_keys(self._config)
 
     def _prepare(self, train_dataset: Dataset | None, val_dataset: Dataset | None) -> None:

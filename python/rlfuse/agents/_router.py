@@ -105,4 +105,5 @@ def _choice_facts(choice: Choice) -> dict[str, Any]:
         "finish_reason": choice.finish_reason,
         "token_ids": choice.token_ids,
         "logprobs": None if scored is None else [token.logprob for token in scored],
+        **({"support": choice._support.to_json()} if choice._support else {}),
     }

@@ -6,6 +6,8 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError
 
+from rlfuse.rollout._records import Support
+
 _LIMITS = ("max_tokens", "max_completion_tokens")
 
 
@@ -83,6 +85,7 @@ class Choice(_Open):
     finish_reason: str | None = None
     logprobs: Logprobs | None = None
     token_ids: list[int] | None = None
+    _support: Support | None = None  # for the learner alone: pydantic neither parses nor dumps it
 
 
 class ChatAnswer(_Open):

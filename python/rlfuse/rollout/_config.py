@@ -19,8 +19,18 @@ class RolloutConfig:
         one_of("score", "zero", "drop"),
     )
     temperature: float = key(1.0, "for sampling, and in the loss", POSITIVE)
+    top_k: int = key(
+        0, "sample from this many of the likeliest tokens, and any that tie; 0 is all", at_least(0)
+    )
     top_p: float = key(
-        1.0, "for sampling only", Range(lambda p: 0 < p <= 1, "above 0 and at most 1")
+        1.0,
+        "of those, sample from the likeliest that have this share of their probability",
+        Range(lambda p: 0 < p <= 1, "above 0 and at most 1"),
+    )
+    replay_support: bool = key(
+        False,
+        "the loss takes each softmax over the tokens that `top_k` and `top_p` left the sampler, "
+        "not over the whole vocabulary",
     )
     stop: list[str] = key(
         [],
@@ -60,7 +70,17 @@ class RolloutConfig:
         free=True,
     )
 
+    @property
+    def narrows(self) -> bool:
+        """Whether the sampler draws from only a part of the vocabulary."""
+        return self.top_k > 0 or self.top_p < 1
+
     def resolve(self) -> None:
+        if self.replay_support and not self.narrows:
+            raise ValueError(
+                "replay_support needs rollout.top_p below 1 or rollout.top_k: without them the "
+                "sampler keeps every token"
+            )
         if self.engine == "vllm":
             self.gpu_memory_utilization = self.gpu_memory_utilization or _VLLM_MEMORY
         elif self.tensor_parallel_size != 1:

@@ -1,8 +1,11 @@
 """What goes into a sampler or a rollout worker, and what comes out."""
 
-from collections.abc import Mapping, Sequence
+from base64 import b64decode, b64encode
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
+
+import numpy as np
 
 from rlfuse.data import Task
 
@@ -16,8 +19,44 @@ class Sampling:
 
     max_new_tokens: int
     temperature: float = 1.0  # 0 takes the likeliest token
-    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0  # of what top-k left
     stop: tuple[str, ...] = ()
+    with_support: bool = False  # return what top-k and top-p kept, unless the temperature is 0
+
+
+@dataclass(frozen=True, eq=False)
+class Support:
+    """For each of some tokens, the ids it was drawn from. An empty set is the whole vocabulary."""
+
+    ids: np.ndarray  # int32, set after set
+    sizes: np.ndarray  # int32, one per token
+
+    @staticmethod
+    def of(sets: Sequence[np.ndarray]) -> "Support":
+        ids = np.concatenate([np.empty(0, np.int32), *sets])
+        return Support(ids, np.array([len(one) for one in sets], np.int32))
+
+    @staticmethod
+    def join(stretches: Iterable[tuple[int, "Support | None"]]) -> "Support | None":
+        """Each stretch is a number of tokens, and their sets if they have any."""
+        stretches = list(stretches)
+        ids = [support.ids for _, support in stretches if support]
+        if not ids:
+            return None
+        sizes = [one.sizes if one else np.zeros(count, np.int32) for count, one in stretches]
+        return Support(np.concatenate(ids), np.concatenate(sizes))
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "ids": b64encode(self.ids.astype("<i4").data).decode(),
+            "sizes": self.sizes.tolist(),
+        }
+
+    @staticmethod
+    def from_json(plain: Mapping[str, Any]) -> "Support":
+        ids = np.frombuffer(b64decode(plain["ids"]), "<i4")
+        return Support(ids, np.array(plain["sizes"], np.int32))
 
 
 @dataclass(frozen=True)
@@ -30,8 +69,10 @@ class Prompt:
 @dataclass
 class Completion:
     tokens: list[int] = field(default_factory=list)  # with the token that ended it
-    logprobs: list[float] = field(default_factory=list)  # after temperature, before top-p
+    # After the temperature, and over the support if there is one, else before top-k and top-p.
+    logprobs: list[float] = field(default_factory=list)
     truncated: bool = True
+    support: Support | None = None
 
 
 class Sampler(Protocol):
@@ -73,6 +114,7 @@ class Segment:
     sampled: tuple[bool, ...]  # per token: the policy chose it, so it belongs in the loss
     logprobs: tuple[float, ...]  # per token: the sampler's log-prob, 0 where not sampled
     rewards: tuple[float, ...] = ()  # per token, on sampled ones only; see `Trajectory.reward`
+    support: Support | None = None  # per token, empty where not sampled
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,9 @@ checkpoint's top-k, penalties and other defaults.
 """
 
 import inspect
+import math
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +17,7 @@ from torch import Tensor
 
 from rlfuse.ops import token_logprobs
 from rlfuse.rollout._checkpoint import end_token_ids
-from rlfuse.rollout._records import Completion, Prompt, Sampling
+from rlfuse.rollout._records import Completion, Prompt, Sampling, Support
 
 _SHARED_TOKENS = 64  # a shorter common prefix isn't worth a call of its own
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # vLLM pins an older transformers
@@ -107,8 +109,12 @@ class TransformersSampler:
 
         completions = [Completion() for _ in rows]
         running = completions
+        sets: dict[int, list[np.ndarray]] = defaultdict(list)  # by `id` of the completion
         for step in range(sampling.max_new_tokens):
-            tokens, logprobs = _choose(logits, draws[:, step], sampling)
+            tokens, logprobs, kept = _choose(logits, draws[:, step], sampling)
+            if kept is not None:
+                for one, ids in zip(running, kept_ids(kept), strict=True):
+                    sets[id(one)].append(ids)
             for one, token, logprob in zip(
                 running, tokens.tolist(), logprobs.tolist(), strict=True
             ):
@@ -125,6 +131,9 @@ class TransformersSampler:
                 tokens, mask, draws = tokens[rows], mask[rows], draws[rows]
             mask = torch.nn.functional.pad(mask, (0, 1), value=1)
             logits, cache = self._forward(tokens[:, None], mask, cache)
+        if sets:
+            for one in completions:
+                one.support = Support.of(sets[id(one)])
         return completions
 
     def _forward(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
@@ -170,6 +179,25 @@ def as_tensors(weights: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
         return {name: torch.from_numpy(array) for name, array in weights.items()}
 
 
+def kept_probs(logits: Tensor, sampling: Sampling) -> Tensor:
+    """Return the softmax of tempered `[rows, V]` logits, with 0 where top-k and top-p cut."""
+    if 0 < sampling.top_k < logits.shape[1]:
+        least = logits.topk(sampling.top_k).values[:, -1:]
+        logits = logits.masked_fill(logits < least, -math.inf)
+    probs = torch.softmax(logits, -1)
+    if sampling.top_p < 1:
+        ranked, order = probs.sort(descending=True, stable=True)
+        outside = ranked.cumsum(-1) - ranked >= sampling.top_p
+        probs = probs.scatter(1, order, ranked.masked_fill(outside, 0))
+    return probs
+
+
+def kept_ids(kept: Tensor) -> list[np.ndarray]:
+    """Return the set of each row of a `[rows, V]` mask, as `Support` has it."""
+    rows, ids = (kept & ~kept.all(1, keepdim=True)).nonzero().T.int().cpu().numpy()
+    return np.split(ids.copy(), np.searchsorted(rows, np.arange(1, len(kept))))
+
+
 def _attends_to_all(model: Any) -> bool:
     """Windows and recurrent layers count the padding between a common prefix and the rest."""
     config = model.config.get_text_config()
@@ -196,19 +224,20 @@ def _draws(prompt: Prompt, sampling: Sampling) -> Tensor:
     return torch.from_numpy(1 - np.random.default_rng(prompt.seed).random(shape))
 
 
-def _choose(logits: Tensor, draws: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """Return each row's next token and its log-prob."""
+def _choose(
+    logits: Tensor, draws: Tensor, sampling: Sampling
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return each row's next token, its log-prob and, if asked for, the mask of its support."""
     if logits.amax(-1).isfinite().logical_not().any():
         raise ValueError("the model's logits aren't finite; if training caused it, lower train.lr")
     if sampling.temperature == 0:
         tokens = logits.argmax(-1)
-        return tokens, token_logprobs(logits, tokens).logprobs
-    probs = torch.softmax(logits / sampling.temperature, -1)
-    if sampling.top_p < 1:
-        ranked, order = probs.sort(descending=True, stable=True)
-        outside = ranked.cumsum(-1) - ranked >= sampling.top_p
-        probs = probs.scatter(1, order, ranked.masked_fill(outside, 0))
+        return tokens, token_logprobs(logits, tokens).logprobs, None
+    probs = kept_probs(logits / sampling.temperature, sampling)
     # In fp32 a running sum near 1 would step over the rare tokens.
     cumulative = probs.cumsum(-1, dtype=torch.float64)
     tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:])[:, 0]
-    return tokens, token_logprobs(logits, tokens, temperature=sampling.temperature).logprobs
+    if sampling.with_support:
+        chosen = probs.gather(1, tokens[:, None])[:, 0] / cumulative[:, -1]
+        return tokens, chosen.log(), probs > 0
+    return tokens, token_logprobs(logits, tokens, temperature=sampling.temperature).logprobs, None

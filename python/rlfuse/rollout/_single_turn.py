@@ -6,7 +6,16 @@ from itertools import groupby
 from rlfuse.data._config import DataConfig
 from rlfuse.rollout._engines import SamplingWorker
 from rlfuse.rollout._prompts import Prompter
-from rlfuse.rollout._records import Group, Prompt, Request, Sampler, Segment, Trajectory
+from rlfuse.rollout._records import (
+    Completion,
+    Group,
+    Prompt,
+    Request,
+    Sampler,
+    Segment,
+    Support,
+    Trajectory,
+)
 from rlfuse.rollout._reward import Reward
 
 
@@ -37,16 +46,9 @@ class SingleTurnWorker(SamplingWorker):
         scored = zip(answers, self._reward.score(answers), strict=True)
         groups = []
         for request, prompt, completions in zip(requests, prompts, sampled, strict=True):
-            given = len(prompt.tokens)
             trajectories = tuple(
                 Trajectory(
-                    segments=(
-                        Segment(
-                            tokens=(*prompt.tokens, *completion.tokens),
-                            sampled=(False,) * given + (True,) * len(completion.tokens),
-                            logprobs=(0.0,) * given + tuple(completion.logprobs),
-                        ),
-                    ),
+                    segments=(_segment(prompt, completion),),
                     text=text,
                     reward=score.value,
                     truncated=completion.truncated,
@@ -57,3 +59,13 @@ class SingleTurnWorker(SamplingWorker):
             )
             groups.append(Group(task=request.task, trajectories=trajectories))
         return groups
+
+
+def _segment(prompt: Prompt, completion: Completion) -> Segment:
+    given, chosen = len(prompt.tokens), len(completion.tokens)
+    return Segment(
+        tokens=(*prompt.tokens, *completion.tokens),
+        sampled=(False,) * given + (True,) * chosen,
+        logprobs=(0.0,) * given + tuple(completion.logprobs),
+        support=Support.join([(given, None), (chosen, completion.support)]),
+    )

@@ -25,7 +25,9 @@ from rlfuse.train._settings import build_config, build_from, read_settings
 
 FORMAT_VERSION = 1
 _ROUNDING = 1e-9  # weighted rewards that should add up to the threshold may fall just short
-_TRAINING_ONLY = re.compile(r"train\.(?!val_episodes|timeout|max_restarts)|log\.|run\.dir")
+_TRAINING_ONLY = re.compile(
+    r"train\.(?!val_episodes|timeout|max_restarts)|log\.|run\.dir|rollout\.replay_support"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,8 +82,9 @@ def read_eval(target: str, words: Sequence[str]) -> tuple[Any, EvalConfig]:
 
 def _run_settings(folder: Path) -> dict[str, Any]:
     saved = read_settings(folder / "config.yaml")
-    # A tracker that the run used needn't be installed.
-    kept = {key: value for key, value in saved.items() if not key.startswith("log.")}
+    # A tracker that the run used needn't be installed, and its top-p may be turned off.
+    dropped = ("log.", "rollout.replay_support")
+    kept = {key: value for key, value in saved.items() if not key.startswith(dropped)}
     return {**kept, "model.path": str(folder / "model")}
 
 

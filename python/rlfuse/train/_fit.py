@@ -6,8 +6,8 @@ from rlfuse.data._sources import Source
 from rlfuse.rewards._lookup import RewardFunction
 from rlfuse.train._kinds import build_job
 from rlfuse.train._run import Result, run_job
-from rlfuse.train._run_folder import check_usable
-from rlfuse.train._settings import ConfigSource, build_config, read_settings
+from rlfuse.train._run_folder import check_usable, run_config
+from rlfuse.train._settings import ConfigSource
 
 
 def fit(
@@ -23,7 +23,7 @@ def fit(
     `val_data` (rows as dicts, or `Task`s) replace `data.train` and `data.val`, and `reward`, a
     function with verl's `compute_score` signature, replaces `reward.name`.
     """
-    settings = build_config(read_settings(config))
+    settings = run_config(config)
     check_usable(settings)
     objects = {"train_data": train_data, "val_data": val_data, "reward": reward}
     given = tuple(name for name, value in objects.items() if value is not None)

@@ -13,16 +13,34 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 from rlfuse.train._checkpoints import saved_step
+from rlfuse.train._kinds import schema_for
 from rlfuse.train._loop_config import Settings
 from rlfuse.train._metrics import step_metrics
 from rlfuse.train._records import Learner, Step, Summary
 from rlfuse.train._schema import Schema
-from rlfuse.train._settings import build_config, config_yaml, read_settings
+from rlfuse.train._settings import ConfigSource, build_config, config_yaml, read_settings
 from rlfuse.train._state_file import PARTIAL, check_version, flush, replacing
 
 FORMAT_VERSION = 1
 
 _LOCK = ".lock"
+# Keys whose default is for new runs only, with what a run did whose config.yaml lacks them.
+_LATER_KEYS = {"train.sample_below": None}
+
+
+def run_config(source: ConfigSource) -> Any:
+    """Build a config to train with. A run that resumes keeps the defaults that it began with."""
+    settings = read_settings(source)
+    config = build_config(settings)
+    if config.run.dir is None:
+        return config
+    path = Path(config.run.dir).expanduser()
+    if not (os.path.isfile(path / "run.json") and _has_begun(path)):
+        return config
+    read_facts(path)  # a later format is refused as such
+    saved, keys = _saved_settings(path), Schema(type(config)).keys
+    kept = {key: saved[key] for key in _LATER_KEYS if key in saved and key in keys}
+    return build_config(kept | settings)
 
 
 def check_usable(config: Settings) -> None:
@@ -113,8 +131,7 @@ class RunFolder:
 
     def _open(self, config: Settings, objects: Sequence[str]) -> None:
         self._facts: dict[str, Any] = {"format_version": FORMAT_VERSION}
-        has_steps = self._metrics.exists() and self._metrics.stat().st_size > 0
-        if has_steps or self.checkpoint.exists() or self.model.exists():
+        if _has_begun(self.path):
             self._facts = read_facts(self.path)
             self._check_resumable(config, objects)
             if self.is_finished():
@@ -132,7 +149,7 @@ class RunFolder:
                 f"run.dir: {self.path} already holds a run that was given {given} in Python, not "
                 f"{list(objects)}; pass the same to resume it, or choose a new folder"
             )
-        stored = build_config(read_settings(self.path / "config.yaml"))
+        stored = build_config(_saved_settings(self.path))
         old, new, keys = _by_key(stored), _by_key(config), Schema(type(config)).keys
         for key, value in new.items():
             if old.get(key) != value and not keys[key].metadata["free"]:
@@ -156,6 +173,18 @@ class RunFolder:
         self._facts.update(facts)
         with replacing(self.path / "run.json") as partial:
             partial.write_text(json.dumps(self._facts, default=float) + "\n")
+
+
+def _has_begun(path: Path) -> bool:
+    metrics = path / "metrics.jsonl"
+    has_steps = metrics.exists() and metrics.stat().st_size > 0
+    return has_steps or (path / "checkpoint.pt").exists() or (path / "model").exists()
+
+
+def _saved_settings(path: Path) -> dict[str, Any]:
+    saved = read_settings(path / "config.yaml")
+    keys = Schema(schema_for(saved)).keys
+    return {key: value for key, value in _LATER_KEYS.items() if key in keys} | saved
 
 
 def _by_key(config: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
@@ -19,6 +20,8 @@ from rlfuse.train._kinds import schema_for
 from rlfuse.train._schema import Schema, kinds
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
+
+_POWER_OF_TWO = re.compile(r"2(?:\*\*|\^)(-?[0-9]{1,3})")
 
 
 def read_settings(source: ConfigSource, words: Sequence[str] = ()) -> dict[str, Any]:
@@ -94,6 +97,8 @@ def _set(tree: Any, key: str, value: Any, schema: Schema) -> None:
     is_item = isinstance(value, int if kind == list[int] else str | os.PathLike)
     if get_origin(kind) is list and is_item:
         value = [value]
+    if kind is float and (power := _POWER_OF_TWO.fullmatch(str(value))):
+        value = 2.0 ** int(power[1])
     value = _yaml.hide(value, key, schema)
     if table and OmegaConf.select(tree, table) is None:
         OmegaConf.update(tree, table, {})

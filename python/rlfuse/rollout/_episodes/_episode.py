@@ -19,7 +19,7 @@ from rlfuse.rollout._episodes._scheduler import NextTurn, Script
 from rlfuse.rollout._episodes._threads import within
 from rlfuse.rollout._episodes._world import EpisodeError, Response, Session, World, as_reward
 from rlfuse.rollout._prompts import Prompter
-from rlfuse.rollout._records import Completion, Prompt, Request, Segment, Trajectory
+from rlfuse.rollout._records import Completion, Prompt, Request, Segment, Support, Trajectory
 from rlfuse.rollout._reward import Score
 
 _LIMITS = ("turn", "token", "time")
@@ -163,10 +163,13 @@ class Episode:
         tokens: list[int] = []
         sampled: list[bool] = []
         logprobs: list[float] = []
+        stretches: list[tuple[int, Support | None]] = []
         for turn in self._turns:
             tokens += [*turn.given, *turn.completion.tokens]
             sampled += [False] * len(turn.given) + [True] * len(turn.completion.tokens)
             logprobs += [0.0] * len(turn.given) + turn.completion.logprobs
+            stretches.append((len(turn.given), None))
+            stretches.append((len(turn.completion.tokens), turn.completion.support))
         lengths = [len(turn.completion.tokens) for turn in self._turns]
         placed = iter(
             place_rewards(rewards, lengths, self._config.placement, self._config.discount)
@@ -176,6 +179,7 @@ class Episode:
             sampled=tuple(sampled),
             logprobs=tuple(logprobs),
             rewards=tuple(next(placed) if live else 0.0 for live in sampled),
+            support=Support.join(stretches),
         )
 
     def _transcript(self, rewards: Sequence[float]) -> tuple[Mapping[str, Any], ...]:

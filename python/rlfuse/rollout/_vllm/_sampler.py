@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from rlfuse.rollout._vllm._weights import CheckpointFormat, in_shared_memory, lo
 from rlfuse.rollout._vllm._worker import Extension
 
 _ROUNDING = 0.15  # of a log-prob from bf16 logits near 30
+_RECORDER = "rlfuse.rollout._vllm._support:Recorder"
 
 
 class VllmSampler:
@@ -41,17 +43,24 @@ class VllmSampler:
             return []
         self._check_room(max(len(prompt.tokens) for prompt in prompts) + sampling.max_new_tokens)
         self._wake("weights", "kv_cache")
-        self._llm.collective_rpc("rlfuse_set_temperature", args=(sampling.temperature or 1.0,))
+        if sampling.temperature == 0:
+            sampling = replace(sampling, with_support=False)
+        self._llm.collective_rpc("rlfuse_set_sampling", args=(sampling,))
         # A request per answer: vLLM's own `n` refuses greedy sampling. They share cached prefixes.
-        inputs, parameters = [], []
+        inputs: list[dict[str, list[int]]] = []
+        parameters: list[Any] = []
         for prompt in prompts:
             for seed in np.random.default_rng(prompt.seed).integers(2**63, size=prompt.count):
                 inputs.append({"prompt_token_ids": list(prompt.tokens)})
-                parameters.append(self._parameters(sampling, int(seed)))
-        outputs = iter(self._llm.generate(inputs, parameters, use_tqdm=False))
+                parameters.append(self._parameters(sampling, int(seed), len(parameters)))
+        outputs = self._llm.generate(inputs, parameters, use_tqdm=False)
         if not any(self._llm.collective_rpc("rlfuse_used_temperature")):
             raise ValueError("rollout.engine: this vLLM samples without calling compute_logits")
-        return [[completion(next(outputs).outputs[0]) for _ in range(p.count)] for p in prompts]
+        completions = [completion(output.outputs[0]) for output in outputs]
+        if sampling.with_support:
+            self._add_support(completions, [len(one["prompt_token_ids"]) for one in inputs])
+        in_order = iter(completions)
+        return [[next(in_order) for _ in range(prompt.count)] for prompt in prompts]
 
     def text(self, completion: Completion) -> str:
         return answer_text(completion, self.tokenizer, self.end_ids)
@@ -75,6 +84,13 @@ class VllmSampler:
 
     def close(self) -> None:
         self._llm.llm_engine.engine_core.shutdown()
+
+    def _add_support(self, completions: Sequence[Completion], starts: Sequence[int]) -> None:
+        pairs = zip(completions, starts, strict=True)
+        answers = [range(start, start + len(one.tokens)) for one, start in pairs]
+        supports = self._llm.collective_rpc("rlfuse_take_support", args=(answers,))[0]
+        for one, support in zip(completions, supports, strict=True):
+            one.support = support
 
     def _wake(self, *tags: str) -> None:
         if sleeping := [tag for tag in tags if tag in self._asleep]:
@@ -106,13 +122,16 @@ class VllmSampler:
                 f"{limit:,}: raise rollout.gpu_memory_utilization or rollout.tensor_parallel_size"
             )
 
-    def _parameters(self, sampling: Sampling, seed: int) -> Any:
+    def _parameters(self, sampling: Sampling, seed: int, number: int) -> Any:
         from vllm import SamplingParams
 
+        narrowing: dict[str, Any] = {"top_k": sampling.top_k, "top_p": sampling.top_p}
+        if sampling.with_support:  # the workers apply both, and record what is left by this number
+            narrowing = {"extra_args": {"answer": number}}
         return SamplingParams(
             max_tokens=sampling.max_new_tokens,
             temperature=1.0 if sampling.temperature else 0.0,  # the workers have applied it
-            top_p=sampling.top_p,
+            **narrowing,
             seed=seed,
             logprobs=0,  # of the chosen token alone
             ignore_eos=True,  # as vLLM's own list of end ids may differ from ours
@@ -154,6 +173,7 @@ def _start(model: ModelConfig, config: RolloutConfig, device: str) -> Any:
         enforce_eager=not on_gpu,  # compiling for a CPU takes minutes
         generation_config="vllm",  # not the checkpoint's top-k and penalties
         logprobs_mode="raw_logprobs",
+        logits_processors=[_RECORDER] if config.replay_support else None,
         enable_batch_sharded_sampling=False,  # it would go around `compute_logits`
         worker_extension_cls=f"{Extension.__module__}.{Extension.__name__}",
         use_tqdm_on_load=False,

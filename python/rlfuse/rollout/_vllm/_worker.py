@@ -1,11 +1,15 @@
 """What runs in each of vLLM's workers, one to a GPU."""
 
 import logging
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from rlfuse.rollout._records import Sampling, Support
+from rlfuse.rollout._sampler import kept_probs
 
 
 class Extension:
@@ -39,12 +43,18 @@ class Extension:
             if self.device.type == "cpu":
                 _repack(self.get_model())
 
-    def rlfuse_set_temperature(self: Any, temperature: float) -> None:
-        self._rlfuse_logits.temperature = temperature
+    def rlfuse_set_sampling(self: Any, sampling: Sampling) -> None:
+        self._rlfuse_logits.sampling = sampling
         self._rlfuse_logits.used = False
 
     def rlfuse_used_temperature(self: Any) -> bool:
         return bool(self._rlfuse_logits.used)
+
+    def rlfuse_take_support(self: Any, answers: Sequence[range]) -> list[Support]:
+        """`answers` are the positions of each one's tokens. The first worker has their sets."""
+        from rlfuse.rollout._vllm._support import Recorder
+
+        return Recorder.take(answers) if self.rank == 0 else []
 
 
 def _repack(model: Any) -> None:
@@ -62,17 +72,23 @@ class _TemperedLogits:
     """Apply the temperature as part of the model.
 
     vLLM reports log-probs from before the temperature, or from after top-p has renormalised them.
-    The loss needs those in between, which this makes the "raw" ones.
+    The loss needs those in between, which this makes the "raw" ones. Where it replays the support,
+    it needs those after top-k and top-p, so they are applied here too.
     """
 
     def __init__(self, compute_logits: Any) -> None:
         self._compute_logits = compute_logits
-        self.temperature = 1.0
+        self.sampling = Sampling(max_new_tokens=1)
         self.used = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor | None:
         logits: Tensor | None = self._compute_logits(*args, **kwargs)
         self.used = True
-        if logits is None or self.temperature == 1:
+        sampling = self.sampling
+        if logits is None or sampling.temperature == 0:
             return logits
-        return logits.float() / self.temperature
+        if sampling.temperature != 1:
+            logits = logits.float() / sampling.temperature
+        if sampling.with_support:
+            logits = logits.masked_fill(kept_probs(logits.float(), sampling) == 0, -math.inf)
+        return logits

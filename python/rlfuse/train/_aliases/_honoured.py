@@ -147,6 +147,7 @@ HONOURED: dict[str, Rule] = {
     f"{ACTOR}.fsdp_config.offload_policy": Alias("model.offload"),
     f"{ROLLOUT}.n": Alias("algorithm.num_generations"),
     f"{ROLLOUT}.temperature": Alias("rollout.temperature"),
+    f"{ROLLOUT}.top_k": values.if_positive("rollout.top_k", 0),
     f"{ROLLOUT}.top_p": Alias("rollout.top_p"),
     f"{ROLLOUT}.prompt_length": Alias("data.max_prompt_length"),
     f"{ROLLOUT}.response_length": Alias("rollout.max_new_tokens"),

@@ -39,7 +39,6 @@ REFUSED: dict[str, Rule] = {
     f"{ACTOR}.optim.num_cycles": Refused(_DECAY, (0.5,)),
     f"{ACTOR}.optim.total_training_steps": Refused(_DECAY, (-1,)),
     f"{ACTOR}.loss_scale_factor": Refused("the factor is `rollout.max_new_tokens`", ()),
-    f"{ROLLOUT}.top_k": Refused("there is no top-k sampling", (-1, 0)),
     f"{ROLLOUT}.do_sample": Refused("training always samples", (True,)),
     f"{ROLLOUT}.ignore_eos": Refused("an end token always ends an answer"),
     f"{ROLLOUT}.multi_turn.enable": Refused("episodes have keys of their own: `env`, `tools`"),

@@ -45,6 +45,13 @@ class Config:
             refuse(
                 self.episode, None, "applies only with env.name or tools.command", prefix="episode."
             )
+        if self.rollout.replay_support:
+            if self.train.sample_below not in (None, TrainConfig.sample_below):
+                raise ValueError(
+                    "train.sample_below doesn't apply with rollout.replay_support: the gradient "
+                    "over the sampler's kept tokens is sparse already, and exact"
+                )
+            self.train.sample_below = None
         if self.episode.placement != EpisodeConfig.placement and self.algorithm.advantage != "gae":
             raise ValueError(
                 "episode.placement applies only with a critic, as in ppo: "

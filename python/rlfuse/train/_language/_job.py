@@ -44,8 +44,10 @@ def language_job(
         sampling=Sampling(
             max_new_tokens=rollout.max_new_tokens,
             temperature=rollout.temperature,
+            top_k=rollout.top_k,
             top_p=rollout.top_p,
             stop=tuple(rollout.stop),
+            with_support=rollout.replay_support,
         ),
         truncated=rollout.truncated,
         rounds=config.algorithm.max_sampling_rounds if config.algorithm.dynamic_sampling else 0,

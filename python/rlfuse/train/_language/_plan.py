@@ -48,7 +48,8 @@ class TaskPlan:
         return kept or [self._trainable(sampled[0])], replace(summary, metrics=metrics)
 
     def validate(self, rollout: Rollout, samples: int | None = None) -> Summary:
-        sampling = self.sampling if samples else replace(self.sampling, temperature=0.0)
+        temperature = self.sampling.temperature if samples else 0.0
+        sampling = replace(self.sampling, temperature=temperature, with_support=False)
         requests = [
             Request(
                 task=task,

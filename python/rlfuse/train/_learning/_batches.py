@@ -8,7 +8,7 @@ from itertools import accumulate, chain
 import torch
 from torch import Tensor
 
-from rlfuse.rollout._records import Group, Trajectory
+from rlfuse.rollout._records import Group, Segment, Support, Trajectory
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Batch:
     sampled: Tensor  # [N], the tokens that count in denominators
     live: Tensor  # [N], those of them whose trajectory has a reward
     sampler_logprobs: Tensor  # [N]
+    support: tuple[Tensor, Tensor] | None  # the ids that the sampler kept, and [N + 1] offsets
     token_rewards: Tensor  # [N]
     owner: Tensor  # [N], each token's trajectory
     cu_seqlens: Tensor  # [B + 1]
@@ -80,6 +81,7 @@ def make_batch(groups: Sequence[Group]) -> Batch:
         sampled=sampled,
         live=sampled & rewards.isfinite()[owner],
         sampler_logprobs=_flat((segment.logprobs for segment in segments), torch.float32),
+        support=_support(segments),
         token_rewards=_flat(map(_token_rewards, trajectories), torch.float32),
         owner=owner,
         cu_seqlens=torch.tensor(list(accumulate(lengths, initial=0))),
@@ -93,6 +95,17 @@ def _flat(parts: Iterable[Sequence[float]], dtype: torch.dtype) -> Tensor:
     return torch.tensor(list(chain.from_iterable(parts)), dtype=dtype)
 
 
+def _support(segments: Sequence[Segment]) -> tuple[Tensor, Tensor] | None:
+    joined = Support.join((len(segment.tokens), segment.support) for segment in segments)
+    if joined is None:
+        return None
+    return torch.from_numpy(joined.ids), _offsets(torch.from_numpy(joined.sizes))
+
+
+def _offsets(sizes: Tensor) -> Tensor:
+    return torch.nn.functional.pad(sizes.flatten().cumsum(0), (1, 0))
+
+
 def _reward(one: Trajectory) -> float:
     for segment in one.segments:
         # One short tuple would shift every later token of the batch.
@@ -101,6 +114,10 @@ def _reward(one: Trajectory) -> float:
             raise ValueError(
                 f"a segment of {len(segment.tokens)} tokens needs as many flags, log-probs and "
                 f"rewards, got {sizes}"
+            )
+        if segment.support and (sets := len(segment.support.sizes)) != len(segment.tokens):
+            raise ValueError(
+                f"a segment of {len(segment.tokens)} tokens needs as many kept sets, got {sets}"
             )
         if any(segment.sampled[:1]):
             raise ValueError("a segment's first token can't be sampled: no prompt comes before it")
@@ -132,7 +149,7 @@ class MicroBatch:
         columns = torch.arange(max(int(lengths.max()), 2))
         self._real = columns < lengths[:, None]
         self._places = (starts[:, None] + columns)[self._real]
-        self._device = device
+        self._device, self._rows, self._support = device, rows, batch.support
         self.groups = [row.group for row in rows] or [0]
         self.input_ids = self.take(batch.tokens)
         self.loss_mask = self.take(batch.live)
@@ -142,6 +159,15 @@ class MicroBatch:
         padded = flat.new_zeros(self._real.shape)
         padded[self._real] = flat[self._places]
         return padded.to(self._device)
+
+    def support(self) -> tuple[Tensor, Tensor] | None:
+        """Return the ids that the sampler kept, and offsets over the `rows * T` positions."""
+        if self._support is None:
+            return None
+        ids, offsets = self._support
+        own = [ids[offsets[row.start] : offsets[row.start + row.length]] for row in self._rows]
+        sizes = self.take(offsets[1:]) - self.take(offsets[:-1])
+        return torch.cat([ids[:0], *own]).to(self._device), _offsets(sizes)
 
     def put(self, flat: Tensor, padded: Tensor) -> None:
         flat[self._places] = padded.detach().cpu()[self._real]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rlfuse._keys import POSITIVE, Range, at_least, key, one_of
+from rlfuse._keys import FRACTION, POSITIVE, Range, at_least, key, one_of
 from rlfuse.train._loop_config import LoopConfig
 
 
@@ -30,9 +30,16 @@ class TrainConfig(LoopConfig):
         "`inf` turns clipping off",
         Range(lambda norm: norm > 0, "above 0 (inf turns clipping off)"),
     )
+    sample_below: float | None = key(
+        2**-12,
+        "the head's gradient takes an unbiased [sample](sparse.md) of the tokens less likely than "
+        "this; with 0 or `null` it is exact. A run that resumes keeps its own",
+        FRACTION,
+    )
     micro_batch_tokens: int = key(
         2048,
-        "padded tokens per backward pass; changes memory, not the update",
+        "padded tokens per backward pass; changes memory, and of the update only what "
+        "`sample_below` draws",
         at_least(1),
         free=True,
     )
@@ -43,3 +50,6 @@ class TrainConfig(LoopConfig):
         shown="no limit",
         free=True,
     )
+
+    def resolve(self) -> None:
+        self.sample_below = self.sample_below or None

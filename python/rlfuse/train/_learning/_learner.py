@@ -47,7 +47,7 @@ class PolicyLearner:
         self._cap = self._keys.importance_cap
         if self._cap is None and config.train.max_staleness:
             self._cap = STALE_IMPORTANCE_CAP
-        self._notes = tuple(_idle_keys(config, self._ranks))
+        self._notes = tuple(_key_notes(config, self._ranks))
 
     def update(self, groups: Sequence[Group]) -> Update:
         self._parking.restore()
@@ -179,8 +179,8 @@ class PolicyLearner:
         self._policy.save(folder)
 
 
-def _idle_keys(config: Config, ranks: Ranks) -> Iterator[str]:
-    """Yield a note for each valid key that changes nothing in this run."""
+def _key_notes(config: Config, ranks: Ranks) -> Iterator[str]:
+    """Yield a note for each valid key that does nothing in this run, or not what it seems to."""
     keys = config.algorithm
     if (other := keys.amounts_to()) != keys.name:
         yield f"other algorithm keys override all that sets {keys.name} apart, so this is {other}"
@@ -189,6 +189,12 @@ def _idle_keys(config: Config, ranks: Ranks) -> Iterator[str]:
         yield (
             "with one update a step the ratio is always 1, so clips and target_kl never act; "
             "algorithm.epochs or a smaller algorithm.mini_batch_prompts gives more updates"
+        )
+    if config.rollout.narrows and not config.rollout.replay_support:
+        yield (
+            "answers are sampled from the tokens that rollout.top_p and rollout.top_k keep, but "
+            "the gradient is that of the softmax over all tokens, so it is biased; "
+            "rollout.replay_support=true takes it over the kept ones"
         )
     if config.model.offload and ranks.device.type == "cpu":
         yield "model.offload saves nothing here, as the learner computes on the CPU"
