@@ -27,7 +27,8 @@ set(sanitizers "$<$<BOOL:${RLFUSE_SANITIZE}>:-fsanitize=address,undefined;-fno-s
 set(host_options -ffp-contract=fast -fno-math-errno -Wall -Wextra -Wno-psabi "${sanitizers}")
 target_link_options(_native PRIVATE "${sanitizers}")
 
-set(ops adpo full_kl gae group_advantages logprobs token_loss twin_td_loss)
+set(ops adpo full_kl gae group_advantages logprobs selection sparse_products token_loss
+        twin_td_loss whiten)
 list(TRANSFORM ops REPLACE ".+" "csrc/cpu/\\0.cpp" OUTPUT_VARIABLE cpu_sources)
 list(TRANSFORM ops REPLACE ".+" "csrc/cuda/\\0.cu" OUTPUT_VARIABLE cuda_sources)
 

@@ -51,6 +51,16 @@ Rows rows(const Tensor& t) {
   return {t.data(), dtype_of(t), runs * run, width, run, stride(t, 3), stride(t, 2)};
 }
 
+// The number is an index into rlfuse/backends/_compiled.py's `_ROUNDINGS`.
+Table table(const Tensor& t, double rounding) {
+  constexpr DType kRoundings[] = {DType::f32, DType::bf16, DType::f16};
+  return {t.data(), dtype_of(t), kRoundings[int(rounding)], int64_t(t.shape(1)), stride(t, 2)};
+}
+
+Softmax softmax(const Tensor& scales, const double* x) {
+  return {float(x[0]), float(x[1]), data<float>(scales)};
+}
+
 Sequences sequences(const Tensor& lead, const Tensor& bounds) {
   const int64_t count = bounds.is_valid() ? bounds.shape(0) - 1 : lead.shape(0);
   return {matrix(bounds), count, int64_t(lead.shape(1))};
@@ -85,13 +95,33 @@ void bind(nb::class_<Kernels>& cls, const char* name,
 }
 
 LogprobsForward logprobs_forward(const Tensor* t, const double* x) {
-  return {rows(t[0]),        data<int64_t>(t[1]), data<bool>(t[2]),  {float(x[0]), float(x[1])},
+  return {rows(t[0]),        data<int64_t>(t[1]), data<bool>(t[2]),  softmax(t[7], x),
           data<float>(t[3]), data<float>(t[4]),   data<float>(t[5]), data<float>(t[6])};
 }
 
 LogprobsBackward logprobs_backward(const Tensor* t, const double* x) {
-  return {rows(t[0]),        data<int64_t>(t[1]), data<bool>(t[2]),  {float(x[0]), float(x[1])},
+  return {rows(t[0]),        data<int64_t>(t[1]), data<bool>(t[2]),  softmax(t[7], x),
           data<float>(t[3]), data<float>(t[4]),   data<float>(t[5]), rows(t[6])};
+}
+
+CountKept count_kept(const Tensor* t, const double* x) {
+  return {rows(t[0]), softmax(t[4], x), data<float>(t[1]), data<float>(t[2]), data<float>(t[3])};
+}
+
+SelectKept select_kept(const Tensor* t, const double* x) {
+  return {rows(t[0]),          softmax(t[8], x),    data<float>(t[1]),
+          data<float>(t[2]),   data<float>(t[3]),   data<int64_t>(t[4]),
+          data<int64_t>(t[5]), data<int32_t>(t[6]), data<float>(t[7])};
+}
+
+SampledDots sampled_dots(const Tensor* t, const double* x) {
+  return {table(t[0], x[0]),   table(t[1], x[0]),      data<int32_t>(t[2]),
+          data<int32_t>(t[3]), int64_t(t[3].shape(0)), data<float>(t[4])};
+}
+
+SparseProduct sparse_product(const Tensor* t, const double* x) {
+  return {data<int64_t>(t[0]),    data<int32_t>(t[1]), data<float>(t[2]), int64_t(t[4].shape(0)),
+          int64_t(t[2].shape(0)), table(t[3], x[0]),   x[1] != 0,         data<float>(t[4])};
 }
 
 FullKlForward full_kl_forward(const Tensor* t, const double* x) {
@@ -126,6 +156,11 @@ Gae gae(const Tensor* t, const double* x) {
           x[1],         data<float>(t[7]), data<float>(t[8])};
 }
 
+Whiten whiten(const Tensor* t, const double* x) {
+  return {matrix(t[0]), matrix(t[1]),      int64_t(t[0].shape(0)), int64_t(t[0].shape(1)),
+          x[0],         data<float>(t[2]), data<WhitenSums>(t[3])};
+}
+
 AdpoForward adpo_forward(const Tensor* t, const double* x) {
   return {token_inputs(t),       data<float>(t[7]),
           groups(t[8], t[9]),    {x[0], x[1], x[2], x[3], x[4], x[5] != 0, x[6] != 0},
@@ -153,16 +188,21 @@ TwinTdLoss twin_td_loss(const Tensor* t, const double* x) {
 NB_MODULE(_native, m) {
   using namespace rlfuse;
   nb::class_<Kernels> cls(m, "Kernels");
-  bind<LogprobsForward, 7, 2>(cls, "logprobs_forward", &Kernels::logprobs_forward,
+  bind<LogprobsForward, 8, 2>(cls, "logprobs_forward", &Kernels::logprobs_forward,
                               logprobs_forward);
-  bind<LogprobsBackward, 7, 2>(cls, "logprobs_backward", &Kernels::logprobs_backward,
+  bind<LogprobsBackward, 8, 2>(cls, "logprobs_backward", &Kernels::logprobs_backward,
                                logprobs_backward);
+  bind<CountKept, 5, 2>(cls, "count_kept", &Kernels::count_kept, count_kept);
+  bind<SelectKept, 9, 2>(cls, "select_kept", &Kernels::select_kept, select_kept);
+  bind<SampledDots, 5, 1>(cls, "sampled_dots", &Kernels::sampled_dots, sampled_dots);
+  bind<SparseProduct, 5, 2>(cls, "sparse_product", &Kernels::sparse_product, sparse_product);
   bind<FullKlForward, 6, 1>(cls, "full_kl_forward", &Kernels::full_kl_forward, full_kl_forward);
   bind<FullKlBackward, 6, 1>(cls, "full_kl_backward", &Kernels::full_kl_backward, full_kl_backward);
   bind<TokenLoss, 12, 13>(cls, "token_loss", &Kernels::token_loss, token_loss);
   bind<GroupAdvantages, 4, 2>(cls, "group_advantages", &Kernels::group_advantages,
                               group_advantages);
   bind<Gae, 9, 2>(cls, "gae", &Kernels::gae, gae);
+  bind<Whiten, 4, 1>(cls, "whiten", &Kernels::whiten, whiten);
   bind<AdpoForward, 17, 9>(cls, "adpo_forward", &Kernels::adpo_forward, adpo_forward);
   bind<AdpoBackward, 11, 0>(cls, "adpo_backward", &Kernels::adpo_backward, adpo_backward);
   bind<TwinTdLoss, 12, 3>(cls, "twin_td_loss", &Kernels::twin_td_loss, twin_td_loss);
@@ -172,6 +212,8 @@ NB_MODULE(_native, m) {
   static_assert(sizeof(GroupSums) == sizeof(SequenceSums));
   static_assert(sizeof(TdSums) <= sizeof(SequenceSums));
   m.attr("TD_RUN") = kTdRun;
+  static_assert(sizeof(WhitenSums) <= sizeof(SequenceSums));
+  m.attr("WHITEN_RUN") = kWhitenRun;
   m.def("usable_cpu_kernels", usable_cpu_kernels, nb::rv_policy::reference);
   m.def("cuda_kernels", cuda_kernels, nb::rv_policy::reference);
   m.def("advise_huge_pages", advise_huge_pages);

@@ -7,11 +7,16 @@ namespace rlfuse::RLFUSE_TARGET {
 
 void logprobs_forward(const LogprobsForward&, const Launch&);
 void logprobs_backward(const LogprobsBackward&, const Launch&);
+void count_kept(const CountKept&, const Launch&);
+void select_kept(const SelectKept&, const Launch&);
+void sampled_dots(const SampledDots&, const Launch&);
+void sparse_product(const SparseProduct&, const Launch&);
 void full_kl_forward(const FullKlForward&, const Launch&);
 void full_kl_backward(const FullKlBackward&, const Launch&);
 void token_loss(const TokenLoss&, const Launch&);
 void group_advantages(const GroupAdvantages&, const Launch&);
 void gae(const Gae&, const Launch&);
+void whiten(const Whiten&, const Launch&);
 void adpo_forward(const AdpoForward&, const Launch&);
 void adpo_backward(const AdpoBackward&, const Launch&);
 void twin_td_loss(const TwinTdLoss&, const Launch&);

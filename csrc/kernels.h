@@ -51,8 +51,17 @@ struct Groups {
   int64_t count;
 };
 
+// The rows of a matrix, each of `width` adjacent numbers, which are read as rounded to `rounding`.
+struct Table {
+  const void* data;
+  DType dtype, rounding;
+  int64_t width, stride;
+};
+
+// `scales`, if given, has each row's own scale.
 struct Softmax {
   float squash, scale;
+  const float* scales;
 };
 
 struct Formula {
@@ -96,6 +105,13 @@ struct TdSums {
   double loss, count, value, target, distance;
 };
 
+// Whitening cuts each row into runs of this many tokens. `spread` sums squares about the run's
+// mean.
+constexpr int64_t kWhitenRun = 4096;
+struct WhitenSums {
+  double count, total, spread;
+};
+
 // A GPU splits rows into fewer than 2 * parallelism parts, and keeps this much scratch for each.
 constexpr int kPartFloats = 6;
 
@@ -114,6 +130,39 @@ struct LogprobsBackward {
   Softmax softmax;
   const float *stats, *grad_logprobs, *grad_entropy;
   Rows out;
+};
+
+struct CountKept {
+  Rows logits;
+  Softmax softmax;
+  const float *stats, *thresholds;
+  float* counts;
+};
+
+struct SelectKept {
+  Rows logits;
+  Softmax softmax;
+  const float *stats, *thresholds, *uniforms;
+  const int64_t *targets, *offsets;
+  int32_t* ids;
+  float* kept_logits;
+};
+
+struct SampledDots {
+  Table hidden, weight;
+  const int32_t *rows, *ids;
+  int64_t count;
+  float* out;
+};
+
+struct SparseProduct {
+  const int64_t* offsets;
+  const int32_t* columns;
+  const float* values;
+  int64_t count, entries;
+  Table table;
+  bool accumulate;
+  float* out;
 };
 
 struct FullKlForward {
@@ -155,6 +204,15 @@ struct Gae {
   float *advantages, *returns;
 };
 
+// `sums` has an entry for each run, and a last one for them all.
+struct Whiten {
+  Matrix values, mask;
+  int64_t rows, width;
+  double eps;
+  float* out;
+  WhitenSums* sums;
+};
+
 struct AdpoForward {
   TokenInputs in;
   const float* rewards;
@@ -190,11 +248,16 @@ struct Launch {
 struct Kernels {
   void (*logprobs_forward)(const LogprobsForward&, const Launch&);
   void (*logprobs_backward)(const LogprobsBackward&, const Launch&);
+  void (*count_kept)(const CountKept&, const Launch&);
+  void (*select_kept)(const SelectKept&, const Launch&);
+  void (*sampled_dots)(const SampledDots&, const Launch&);
+  void (*sparse_product)(const SparseProduct&, const Launch&);
   void (*full_kl_forward)(const FullKlForward&, const Launch&);
   void (*full_kl_backward)(const FullKlBackward&, const Launch&);
   void (*token_loss)(const TokenLoss&, const Launch&);
   void (*group_advantages)(const GroupAdvantages&, const Launch&);
   void (*gae)(const Gae&, const Launch&);
+  void (*whiten)(const Whiten&, const Launch&);
   void (*adpo_forward)(const AdpoForward&, const Launch&);
   void (*adpo_backward)(const AdpoBackward&, const Launch&);
   void (*twin_td_loss)(const TwinTdLoss&, const Launch&);

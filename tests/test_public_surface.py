@@ -90,7 +90,13 @@ def surface():
     yield from (f"route {' '.join(sorted(route.methods))} {route.path}" for route in app.routes)
 
 
+def extends(new, old):
+    """Whether a signature only gained optional arguments at its end."""
+    return old.endswith(")") and re.fullmatch(re.escape(old[:-1]) + r"(, \*|, \w+=)+\)", new)
+
+
 def test_the_public_surface_is_the_listed_one():
     found, listed = set(surface()), set(LISTED.read_text().splitlines())
-    assert not listed - found, "released programs rely on these"
+    broken = {old for old in listed - found if not any(extends(new, old) for new in found)}
+    assert not broken, "released programs rely on these"
     assert not found - listed, f"make these private, or promise them in {LISTED.name}"

@@ -3,9 +3,21 @@
 import triton.language as tl
 from torch import Tensor
 
+from rlfuse.backends._interface import Softmax
+
 from ._launch import kernel, launch
 from ._math import LN2, LOG2E, LOWEST, at_least, nan_where
-from ._rows import exponent, part_blocks_of, plan, raised, read, read_parts, row_offset, write
+from ._rows import (
+    exponent,
+    part_blocks_of,
+    plan,
+    raised,
+    read,
+    read_parts,
+    row_offset,
+    scale_of,
+    write,
+)
 
 
 @kernel(aligned=("logits",))
@@ -18,6 +30,7 @@ def _sum_parts(
     targets: tl.tensor,
     mask: tl.tensor,
     parts: tl.tensor,
+    scales: tl.tensor,
     squash: tl.tensor,
     scale: tl.tensor,
     CAPPED: tl.constexpr,
@@ -26,6 +39,7 @@ def _sum_parts(
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
+    scale = scale_of(row, scales, scale)
     if tl.load(mask + row) != 0:
         logits += row_offset(row, run, run_stride, row_stride, ALIGN)
         top = tl.full((), LOWEST, tl.float32)
@@ -54,12 +68,14 @@ def _finish_rows(
     parts: tl.tensor,
     count: tl.tensor,
     mask: tl.tensor,
+    scales: tl.tensor,
     scale: tl.tensor,
     logprobs: tl.tensor,
     entropy: tl.tensor,
     stats: tl.tensor,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
+    scale = scale_of(row, scales, scale)
     live = tl.load(mask + row) != 0
     fields, exists = read_parts(parts, count, live, 4)
     tops = tl.load(fields, mask=exists, other=LOWEST)
@@ -96,6 +112,7 @@ def _gradient(
     stats: tl.tensor,
     grad_logprobs: tl.tensor,
     grad_entropy: tl.tensor,
+    scales: tl.tensor,
     squash: tl.tensor,
     scale: tl.tensor,
     CAPPED: tl.constexpr,
@@ -105,6 +122,7 @@ def _gradient(
 ) -> None:
     """dz = g_l (onehot - p) - g_H p (log p + H) = g_l onehot + 2^t (constant + linear t)."""
     row = tl.program_id(0).to(tl.int64)
+    scale = scale_of(row, scales, scale)
     logits += row_offset(row, run, run_stride, row_stride, ALIGN)
     out += row_offset(row, run, out_run_stride, out_row_stride, ALIGN)
     g = tl.load(grad_logprobs + row)
@@ -132,29 +150,30 @@ def logprobs_forward(
     logits: Tensor,
     targets: Tensor,
     mask: Tensor,
-    softmax: tuple[float, float],
+    softmax: Softmax,
     logprobs: Tensor,
     entropy: Tensor | None,
     stats: Tensor,
 ) -> None:
     rows, count, arguments, options = plan(logits)
-    squash, scale = softmax
+    scales, squash, scale = softmax.parts()
     parts = stats.new_empty((rows, count, 4))
-    arguments += [targets, mask, parts, squash, scale, squash != 0]
+    arguments += [targets, mask, parts, scales, squash, scale, squash != 0]
     launch(_sum_parts, (rows, count), *arguments, **options)
-    launch(_finish_rows, (rows,), parts, count, mask, scale, logprobs, entropy, stats, num_warps=1)
+    outputs = logprobs, entropy, stats
+    launch(_finish_rows, (rows,), parts, count, mask, scales, scale, *outputs, num_warps=1)
 
 
 def logprobs_backward(
     logits: Tensor,
     targets: Tensor,
     mask: Tensor,
-    softmax: tuple[float, float],
+    softmax: Softmax,
     stats: Tensor,
     grad_logprobs: Tensor,
     grad_entropy: Tensor | None,
     out: Tensor,
 ) -> None:
     rows, count, arguments, options = plan(logits, out)
-    arguments += [targets, mask, stats, grad_logprobs, grad_entropy, *softmax, softmax[0] != 0]
-    launch(_gradient, (rows, count), *arguments, **options)
+    arguments += [targets, mask, stats, grad_logprobs, grad_entropy, *softmax.parts()]
+    launch(_gradient, (rows, count), *arguments, softmax.squash != 0, **options)

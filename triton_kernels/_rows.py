@@ -74,20 +74,36 @@ def read(
     pointers: tl.tensor, inside: tl.tensor, squash: tl.tensor, CAPPED: tl.constexpr
 ) -> tl.tensor:
     """Logits in fp32, with banned tokens outside the row. A softcap leaves them banned."""
-    x = tl.load(pointers, mask=inside, other=-INFINITY).to(tl.float32)
+    return squashed(tl.load(pointers, mask=inside, other=-INFINITY).to(tl.float32), squash, CAPPED)
+
+
+@triton.jit
+def squashed(x: tl.tensor, squash: tl.tensor, CAPPED: tl.constexpr) -> tl.tensor:
     if CAPPED:
         x = tl.where(x == -INFINITY, x, tanh(x * squash))
     return x
 
 
 @triton.jit
-def write(pointers: tl.tensor, x: tl.tensor, inside: tl.tensor) -> None:
-    if _ROUND_BY_HAND and pointers.dtype.element_ty == tl.bfloat16:
+def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if _ROUND_BY_HAND and tl.bfloat16 == DTYPE:
         # The interpreter truncates to bf16, where a GPU rounds.
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
         x = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    tl.store(pointers, x, mask=inside)
+    return x.to(DTYPE)
+
+
+@triton.jit
+def write(pointers: tl.tensor, x: tl.tensor, inside: tl.tensor) -> None:
+    tl.store(pointers, rounded(x, pointers.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def scale_of(row: tl.tensor, scales: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    if scales is not None:
+        scale = tl.load(scales + row)
+    return scale
 
 
 @triton.jit

@@ -16,7 +16,7 @@ RLFUSE_INTERLEAVED void forward_row(const LogprobsForward& a, int64_t row) {
   if (!a.mask[row]) return clear_row(a, row);
   const T* x = row_at<T>(a.logits, row);
   const int64_t width = a.logits.width, target = a.targets[row];
-  const float scale2 = a.softmax.scale * kLog2e;
+  const float scale2 = scale_of(a, row) * kLog2e;
   float target_y = kNan;
   Moments<double> moments;
   Block block;

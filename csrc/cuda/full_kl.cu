@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kRowThreads) full_kl_backward_rows(FullKlBackw
 void full_kl_forward(const FullKlForward& a, const Launch& launch) {
   with_float_types(a.logits.dtype, a.ref.dtype, [&](auto type, auto ref_type) {
     run_forward<KlMoments<float>, Finish>(full_kl_forward_rows<decltype(type), decltype(ref_type)>,
-                                          a, a.scale, launch);
+                                          a, launch);
   });
 }
 

@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kRowThreads) logprobs_forward_rows(LogprobsFor
     return;
   }
   const T* x = row_at<T>(a.logits, blockIdx.x);
-  const float scale2 = a.softmax.scale * kLog2e;
+  const float scale2 = scale_of(a, blockIdx.x) * kLog2e;
   Moments<float> m;
   walk(
       x, a.logits.width,
@@ -82,7 +82,7 @@ void logprobs_forward(const LogprobsForward& a, const Launch& launch) {
     using T = decltype(type);
     run_forward<Moments<float>, Finish<T>>(
         a.softmax.squash != 0 ? logprobs_forward_rows<true, T> : logprobs_forward_rows<false, T>, a,
-        a.softmax.scale, launch);
+        launch);
   });
 }
 

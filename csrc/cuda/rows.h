@@ -121,23 +121,23 @@ __device__ __forceinline__ void end_part(const Args& a, M m, float scale2, Finis
 }
 
 template <class Args, class M, class Finish>
-__global__ void merge_parts(Args a, int parts, float scale2) {
+__global__ void merge_parts(Args a, int parts) {
   const int64_t row = warp_item();
   if (row >= a.logits.count || !a.mask[row]) return;
   const Warp warp;
   M m;
   if (warp.rank < parts) m = reinterpret_cast<const M*>(a.parts)[row * parts + warp.rank];
-  merge(m, scale2, warp);
+  merge(m, scale_of(a, row) * kLog2e, warp);
   if (warp.rank == 0) Finish{}(a, row, m);
 }
 
 template <class M, class Finish, class Args>
-void run_forward(void (*kernel)(Args), const Args& a, float scale, const Launch& launch) {
+void run_forward(void (*kernel)(Args), const Args& a, const Launch& launch) {
   const dim3 grid = row_grid(a.logits, launch);
   run(kernel, grid, row_threads(a.logits), launch, a);
   if (grid.y == 1) return;
   run(merge_parts<Args, M, Finish>, warp_grid(grid.x), kWarpsPerBlock * kWarp, launch, a,
-      int(grid.y), scale * kLog2e);
+      int(grid.y));
 }
 
 }  // namespace rlfuse::RLFUSE_TARGET

@@ -32,6 +32,11 @@ RLFUSE_INLINE T* row_at(const Rows& rows, int64_t i) {
          i % rows.run * rows.row_stride;
 }
 
+template <class T>
+RLFUSE_INLINE const T* row_at(const Table& table, int64_t i) {
+  return static_cast<const T*>(table.data) + i * table.stride;
+}
+
 // A sequence's columns, and where its row starts in a contiguous output.
 struct Span {
   int64_t begin, end, output;

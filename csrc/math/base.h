@@ -76,4 +76,13 @@ inline void with_float_types(DType first, DType second, F f) {
   with_float_type(first, [&](auto a) { with_float_type(second, [&](auto b) { f(a, b); }); });
 }
 
+// Calls `f` with values of the type that `table` holds and of the one that it is rounded to. Only
+// fp32 is ever rounded.
+template <class F>
+inline void with_table_types(const Table& table, F f) {
+  with_float_type(table.rounding, [&](auto rounded) {
+    table.dtype == DType::f32 ? f(float{}, rounded) : f(rounded, rounded);
+  });
+}
+
 }  // namespace rlfuse::RLFUSE_TARGET

@@ -8,6 +8,12 @@ namespace rlfuse::RLFUSE_TARGET {
 // 2^x is exactly 0 here, and x stays finite, so a banned token adds 0 to a sum of x 2^x.
 constexpr float kSmallestExponent = -127.0f;
 
+template <class Args>
+RLFUSE_INLINE float scale_of(const Args& a, int64_t row) {
+  return a.softmax.scales ? a.softmax.scales[row] : a.softmax.scale;
+}
+RLFUSE_INLINE float scale_of(const FullKlForward& a, int64_t) { return a.scale; }
+
 // A softcap must leave a banned token banned.
 RLFUSE_INLINE Real squashed(Real x, float squash) { return x == -kInfinity ? x : tanh(x * squash); }
 
@@ -67,7 +73,7 @@ RLFUSE_INLINE void finish_row(const LogprobsForward& a, int64_t row, const Momen
                               float target) {
   const double log_sum = ::log(double(m.sum));
   const float entropy = a.entropy ? float(log_sum - double(m.dot) / m.sum * M_LN2) : 0;
-  a.logprobs[row] = float((double(target) - m.top) * a.softmax.scale - log_sum);
+  a.logprobs[row] = float((double(target) - m.top) * scale_of(a, row) - log_sum);
   if (a.entropy) a.entropy[row] = entropy;
   a.stats[3 * row] = m.top, a.stats[3 * row + 1] = float(log_sum), a.stats[3 * row + 2] = entropy;
 }
@@ -102,8 +108,9 @@ struct RowGradient {
     const float* stats = a.stats + 3 * row;
     const float g = a.grad_logprobs[row], g_entropy = a.grad_entropy ? a.grad_entropy[row] : 0;
     used = a.mask[row] && (g != 0 || g_entropy != 0);
-    top = stats[0], scale2 = a.softmax.scale * kLog2e, squash = a.softmax.squash;
-    const float chain = a.softmax.scale * (squash != 0 ? squash : 1);
+    const float scale = scale_of(a, row);
+    top = stats[0], scale2 = scale * kLog2e, squash = a.softmax.squash;
+    const float chain = scale * (squash != 0 ? squash : 1);
     const float factor = -chain * ::expf(-stats[1]);
     constant = factor * (g + g_entropy * (stats[2] - stats[1]));
     linear = factor * g_entropy * kLn2;
@@ -117,6 +124,24 @@ struct RowGradient {
     const Real t = exponent(y, top, scale2);
     const Real slope = exp2_negative(t) * (constant + linear * t) + extra;
     return kCapped ? slope * at_least(1.0f - y * y, 0.0f) : slope;
+  }
+};
+
+// The chance that a token is kept in a sampled gradient: min(p / threshold, 1), or 0 for a NaN.
+struct KeepChance {
+  float top, scale2, squash, shift;
+
+  template <class Args>
+  RLFUSE_INLINE KeepChance(const Args& a, int64_t row)
+      : top(a.stats[3 * row]),
+        scale2(scale_of(a, row) * kLog2e),
+        squash(a.softmax.squash),
+        shift(-a.stats[3 * row + 1] * kLog2e - ::log2f(a.thresholds[row])) {}
+
+  template <bool kCapped>
+  RLFUSE_INLINE Real at(Real x) const {
+    const Real t = ((kCapped ? squashed(x, squash) : x) - top) * scale2 + shift;
+    return exp2_negative(at_most(at_least(splat(kSmallestExponent), t), 0.0f));
   }
 };
 

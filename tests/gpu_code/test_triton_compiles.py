@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 VOCABULARY_LOOPS = {"_sum_parts", "_gradient", "_sum_kl_parts", "_kl_gradient"}
+SPARSE_LOOPS = {"_count_kept", "_select_kept", "_sampled_dots", "_sparse_product"}
 
 
 @pytest.fixture(scope="module", params=["sm_80", "sm_90", "gfx942"])
@@ -29,6 +30,12 @@ def test_every_kernel_compiles_without_a_spill(report):
 def test_vocabulary_loops_load_128_bits(report):
     loops = [kernel for kernel in report["real_vocabulary"] if kernel["name"] in VOCABULARY_LOOPS]
     assert len(loops) == 3 * len(VOCABULARY_LOOPS)
+    assert [kernel for kernel in loops if not kernel["wide"]] == []
+
+
+def test_sparse_loops_load_128_bits(report):
+    loops = [kernel for kernel in report["real_vocabulary"] if kernel["name"] in SPARSE_LOOPS]
+    assert {kernel["name"] for kernel in loops} == SPARSE_LOOPS
     assert [kernel for kernel in loops if not kernel["wide"]] == []
 
 

@@ -118,6 +118,7 @@ TOKEN_COSTS = {
     ),
     "group_advantages": (lambda x, b: rlfuse.group_advantages(b.rewards, 3), (1, 3), None),
     "gae": (lambda x, b: rlfuse.gae(x, b.ref, b.mask)[0], (1, 0), None),
+    "masked_whiten": (lambda x, b: rlfuse.masked_whiten(x, b.mask), (3, 0), None),
 }
 
 

@@ -202,7 +202,7 @@ def gpu_style_matmuls(monkeypatch, backend):
         assert a.dtype == b.dtype != out_dtype
         return (a.double() @ b.double()).float()
 
-    monkeypatch.setattr(_head, "has_mixed_matmul", lambda weight: True)
+    monkeypatch.setattr(_head, "has_mixed_matmul", lambda *_: True)
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("mm.dtype_out", lambda *x, out: out.copy_(mm(*x)), "CPU")
         library.impl("addmm.dtype_out", lambda c, *x, out: out.copy_(c + mm(*x)), "CPU")

@@ -16,6 +16,18 @@ def test_whitening_matches_float64(backend, dtype):
     assert_within(rlfuse.masked_whiten(b.advantages, b.mask, eps=1e-3), expected)
 
 
+@pytest.mark.parametrize("shape", [(9000,), (3, 4100), (40, 3)], ids=str)
+def test_whitening_pools_runs_of_any_length_far_from_zero(backend, shape):
+    mask = torch.rand(shape) > 0.3
+    values = 1e6 + torch.randn(shape) + torch.linspace(0, 9, mask.numel()).view(shape)
+    x = values.double()
+    expected = (x - x[mask].mean()) / x[mask].std() * mask
+    values = values.masked_fill(~mask, math.nan)
+    assert_within(rlfuse.masked_whiten(values, mask.long(), eps=0), expected)
+    strided = torch.stack([values, values], -1)[..., 0]
+    assert_within(rlfuse.masked_whiten(strided, mask, eps=0), expected)
+
+
 def test_whitening_makes_no_signal_from_nothing(backend):
     for values in (torch.full((3, 7), 0.35), torch.full((7,), 0.35).double(), torch.ones(1)):
         assert not rlfuse.masked_whiten(values, eps=0).any()

@@ -189,3 +189,16 @@ def test_any_nan_from_upstream_stays_nan_in_bf16(backend, bits):
         logits = torch.randn(1, 200).bfloat16().requires_grad_()
         out = scores(torch.tensor([0]))(logits)[output]
         assert torch.autograd.grad(out, logits, upstream)[0].isnan().all()
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (2, 1), ()], ids=str)
+@pytest.mark.parametrize(("vocabulary", "softcap"), [(67, 5.0), (20_000, None)])
+def test_a_temperature_for_each_token(backend, shape, vocabulary, softcap):
+    logits, targets = 3 * torch.randn(2, 3, vocabulary), torch.randint(vocabulary, (2, 3))
+    options = {"temperature": 0.3 + 2 * torch.rand(shape), "softcap": softcap}
+
+    def ours(x):
+        out = rlfuse.token_logprobs(x, targets, entropy=True, **options)
+        return out.logprobs, out.entropy
+
+    assert_accurate(ours, lambda x: oracle.token_logprobs(x, targets, **options), logits, ulps=8)

@@ -41,7 +41,7 @@ def test_every_registered_op_passes_opcheck(monkeypatch):
     assert {op.name().split("::")[1] for op, _ in mode.calls} == set(torch.ops.rlfuse) - {"name"}
     for op, (lead, *rest) in mode.calls:
         rest = [x.detach() if isinstance(x, torch.Tensor) else x for x in rest]
-        forward = not any(word in op.name() for word in ("backward", "gae", "group"))
+        forward = not any(word in op.name() for word in ("backward", "gae", "group", "whiten"))
         if "token_loss" in op.name() or "twin_td_loss" in op.name():
             forward = rest[-2]
         torch.library.opcheck(op, (lead.detach().requires_grad_(forward), *rest))

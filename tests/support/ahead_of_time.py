@@ -17,6 +17,7 @@ from triton.runtime import JITFunction
 import rlfuse
 from rlfuse import triton_kernels
 from rlfuse.backends import _gpu
+from rlfuse.backends._interface import Softmax, SparseRows
 from support import binaries
 from support.accuracy import run
 from support.batches import ESTIMATORS, OBJECTIVES, REDUCTIONS, Batch
@@ -59,6 +60,19 @@ def vocabulary_ops(rows, width, vocabulary, dtype, softcap=None):
     run(lambda x: rlfuse.full_kl(x, logits), logits)
 
 
+def sparse_kernels(rows, vocabulary, size, stored, rounding, softmax):
+    """Called directly, as the ops would size their buffers by results that are not computed."""
+    logits, numbers = torch.zeros(1, rows, vocabulary), torch.zeros(3 * rows)
+    offsets, ids = torch.zeros(rows + 1, dtype=torch.long), torch.zeros(rows, dtype=torch.int32)
+    triton_kernels.count_kept(logits, softmax, numbers, numbers, numbers)
+    triton_kernels.select_kept(logits, softmax, *[numbers] * 3, offsets, offsets, ids, numbers)
+    table = torch.zeros(rows, size, dtype=stored)
+    triton_kernels.sampled_dots(table.to(rounding), table, ids, ids, numbers)
+    for accumulate in (False, True):
+        sparse = SparseRows(offsets, ids, numbers)
+        triton_kernels.sparse_product(sparse, table, rounding, accumulate, torch.zeros(rows, size))
+
+
 def every_formula():
     b = Batch.random(3, 5, torch.bfloat16)
     for i, objective in enumerate(OBJECTIVES.values()):
@@ -83,6 +97,7 @@ def every_op(rows, width):
     for name in OPS:
         run(*call(name, rows=rows, width=width, size=256))
     vocabulary_ops(rows, width, 8192, torch.bfloat16)
+    sparse_kernels(rows * width, 8192, 576, torch.float32, torch.bfloat16, Softmax(0.0, 1.0))
 
 
 def describe(kernel):
@@ -104,8 +119,14 @@ def main(target):
     compiled = compile_instead_of_launching(TARGETS[target])
     for dtype, softcap in [(torch.float32, None), (torch.bfloat16, None), (torch.float16, 30.0)]:
         vocabulary_ops(2, 3, 151_936, dtype, softcap)
+        softmax = Softmax(1 / softcap if softcap else 0.0, torch.ones(2) if softcap else 1.0)
+        stored = torch.float32 if softcap else dtype
+        sparse_kernels(2, 151_936, 4096, stored, dtype, softmax)
     real_vocabulary = [describe(kernel) for kernel in compiled.values()]
     vocabulary_ops(2, 3, 50_257, torch.bfloat16)
+    sparse_kernels(2, 50_257, 1, torch.float32, torch.float32, Softmax(0.0, torch.ones(2)))
+    logits, targets = torch.zeros(2, 1024), torch.zeros(2, dtype=torch.long)
+    run(lambda x: rlfuse.token_logprobs(x, targets, temperature=torch.ones(2)).logprobs, logits)
     every_formula()
     every_op(3, 4)
     before = len(compiled)

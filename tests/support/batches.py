@@ -24,6 +24,7 @@ OBJECTIVES = {
     "vespo": rlfuse.VESPO(),
 }
 ESTIMATORS = ["k1", "k2", "k3", "abs", "k1+", "k2+", "k3+", "abs+"]
+THETA = 2**-5
 REDUCTIONS = ["token-mean", "seq-mean-token-mean", "seq-mean-token-sum"]
 
 
@@ -82,10 +83,22 @@ class HeadBatch:
     targets: torch.Tensor
     tokens: Batch
 
+    def sets(self, size=6):
+        """A padded support that holds each target, with padding and repeats in any place."""
+        ids = torch.randint(len(self.weight), (*self.targets.shape, size))
+        ids[torch.rand(ids.shape) < 0.3] = -1
+        ids[..., 0] = ids[..., -1]
+        return ids.scatter(-1, torch.randint_like(ids[..., :1], size), self.targets[..., None])
+
     @classmethod
-    def random(cls, rows=3, width=4, size=16, vocabulary=67, dtype=torch.float32):
+    def peaked(cls, rows=3, width=4, size=21, vocabulary=4099, dtype=torch.float32):
+        """With `THETA`, its rows keep few enough tokens for sparse products on any device."""
+        return cls.random(rows, width, size, vocabulary, dtype, spread=4)
+
+    @classmethod
+    def random(cls, rows=3, width=4, size=16, vocabulary=67, dtype=torch.float32, spread=2):
         hidden = torch.randn(rows, width, size).to(dtype)
-        weight = (torch.randn(vocabulary, size) * 2 / size**0.5).to(dtype)
+        weight = (torch.randn(vocabulary, size) * spread / size**0.5).to(dtype)
         bias = (0.1 * torch.randn(vocabulary)).to(dtype)
         log_p = torch.log_softmax(hidden.float() @ weight.float().T, -1)
         targets = torch.multinomial(log_p.exp().flatten(0, 1), 1).view(rows, width)

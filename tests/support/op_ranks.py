@@ -10,7 +10,7 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 import rlfuse
 from support import oracle
 from support.accuracy import assert_within, run
-from support.batches import HeadBatch
+from support.batches import THETA, HeadBatch
 
 OPTIONS = {"temperature": 0.8, "softcap": 12.0}
 
@@ -60,6 +60,60 @@ def check_sharded_head(mine, dtype):
     assert_shard(ours, whole, [h.hidden, h.weight, h.bias], [..., ..., ..., mine, mine])
 
 
+def check_sharded_support(mine):
+    h = HeadBatch.random(vocabulary=301)
+    sets = h.sets()
+    sets[0, 0], sets[0, 1], sets[0, 2] = -1, h.targets[0, 1], torch.arange(6).clamp(max=4)
+    sets[0, 2, 0] = h.targets[0, 2]
+    options = {"support": sets, "softcap": 12.0, "temperature": 0.5 + torch.rand(3, 4)}
+
+    def sharded(hidden, weight, bias, **changes):
+        given = {"bias": bias, "process_group": dist.group.WORLD, **options, **changes}
+        out = rlfuse.linear_logprobs(hidden, weight, h.targets, entropy=True, **given)
+        return out.logprobs, out.entropy
+
+    def whole(*x):
+        return oracle.token_logprobs(torch.nn.functional.linear(*x), h.targets, **options)
+
+    leaves = h.hidden, h.weight[mine], h.bias[mine]
+    assert_shard(run(sharded, *leaves), whole, [h.hidden, h.weight, h.bias], [...] * 3 + [mine] * 2)
+    with pytest.raises(ValueError, match=r"support must hold ids in \[0, 301\)"):
+        sharded(*leaves, support=sets.masked_fill(sets < 0, 301))
+
+
+def check_sharded_sampling(rank):
+    """Shards sample by the whole vocabulary's probabilities. Alone, their chunks would differ."""
+    h, mine = HeadBatch.peaked(), slice(0, 1500) if rank == 0 else slice(1500, None)
+    options = {"sample_below": THETA, "chunk_bytes": 40_000, "process_group": dist.group.WORLD}
+
+    def sharded(hidden, weight):
+        torch.manual_seed(seed)
+        return rlfuse.linear_logprobs(hidden, weight, h.targets, **options).logprobs
+
+    def whole(hidden, weight):
+        logits = hidden @ weight.T
+        p, weights = logits.detach().double().softmax(-1), []
+        state, checked = torch.get_rng_state(), logits.dtype == torch.float64
+        for first, last in [(0, 1500), (1500, len(weight))]:
+            torch.set_rng_state(state)
+            # A last column stands in for a target of the other shard.
+            own = (h.targets >= first) & (h.targets < last)
+            padded = torch.nn.functional.pad(p[..., first:last], (0, 1))
+            targets = torch.where(own, h.targets - first, last - first)
+            weights.append(oracle.sampling_weights(padded, targets, THETA, checked)[..., :-1])
+        logits.register_hook(lambda grad: grad * torch.cat(weights, -1).to(grad.dtype))
+        return oracle.token_logprobs(logits, h.targets)[0]
+
+    seed = oracle.clear_seed(whole, h.hidden, h.weight)
+    ours = run(sharded, h.hidden, h.weight[mine])
+    assert_shard(
+        ours,
+        lambda *x: (torch.manual_seed(seed), whole(*x))[1],
+        [h.hidden, h.weight],
+        [..., ..., mine],
+    )
+
+
 def check_data_parallel_scale(rank):
     """Token losses [1] and [3, 3, 3] on two ranks give the gradient of one rank that has both."""
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
@@ -83,5 +137,7 @@ def main(rank, folder):
             for dtype in (torch.float32, torch.bfloat16):
                 check_sharded_logits(mine, dtype)
                 check_sharded_head(mine, dtype)
+            check_sharded_support(mine)
+            check_sharded_sampling(rank)
             check_data_parallel_scale(rank)
     check_dtensor_is_refused()

@@ -3,6 +3,7 @@
 Each works in the dtype of its first argument. Inputs must be clean under the mask.
 """
 
+import contextlib
 import math
 
 import torch
@@ -10,14 +11,51 @@ import torch
 import rlfuse
 
 
-def log_softmax(logits, temperature=1.0, logit_scale=1.0, softcap=None):
+def log_softmax(logits, temperature=1.0, logit_scale=1.0, softcap=None, support=None):
     z = logits * logit_scale
     if softcap is not None:
         z = torch.where(logits == -math.inf, -math.inf, softcap * torch.tanh(z / softcap))
+    if support is not None:
+        named = (support[..., None] == torch.arange(z.shape[-1])).any(-2)
+        z = torch.where(named | ~named.any(-1, keepdim=True), z, -math.inf)
+    if isinstance(temperature, torch.Tensor):
+        temperature = temperature[..., None].to(z.dtype)
     return torch.log_softmax(z / temperature, -1)
 
 
-def token_logprobs(logits, targets, mask=None, **options):
+class TooCloseError(Exception):
+    """fp32's rounding could move a draw to the next token."""
+
+
+def clear_seed(function, *leaves):
+    """The first seed with which all of the function's draws are the same in fp32 as in fp64."""
+    for seed in range(1000):
+        torch.manual_seed(seed)
+        with contextlib.suppress(TooCloseError):
+            function(*(x.detach().double().requires_grad_() for x in leaves))
+            return seed
+    raise TooCloseError
+
+
+def sampling_weights(p, targets, threshold, checked):
+    """What a systematic sample multiplies each logit's gradient by. Draws as the ops do."""
+    start = torch.rand(targets.numel()).view(*targets.shape, 1)
+    chances = (p / threshold).clamp(max=1).scatter(-1, targets[..., None], 1)
+    small = torch.where(chances < 1, chances, 0).double()
+    ends = torch.cat([start.double(), small], -1).cumsum(-1)
+    if checked and ((ends - ends.round()).abs() < 5e-6 * ends).any():
+        raise TooCloseError
+    return torch.where((chances == 1) | (ends.floor().diff() > 0), 1 / chances, 0)
+
+
+def token_logprobs(logits, targets, mask=None, sample_below=None, **options):
+    if sample_below is not None:
+        p = log_softmax(logits.detach().double(), **options).exp()
+        weights = sampling_weights(p, targets, sample_below, logits.dtype == torch.float64)
+        if options.get("support") is not None:
+            weights[(options["support"] >= 0).any(-1)] = 1
+        logits = logits.clone()
+        logits.register_hook(lambda grad: grad * weights.to(grad.dtype))
     log_p = log_softmax(logits, **options)
     logprobs = log_p.gather(-1, targets[..., None])[..., 0]
     entropy = -(log_p.exp() * log_p.masked_fill(log_p == -math.inf, 0)).sum(-1)
@@ -138,7 +176,8 @@ def policy_loss(
 def linear_policy_loss(
     hidden, weight, targets, old, adv, mask, *, bias=None, entropy_coef=0.0, **options
 ):
-    softmax = {k: options.pop(k) for k in ("temperature", "logit_scale", "softcap") if k in options}
+    of_head = ("temperature", "logit_scale", "softcap", "sample_below", "support")
+    softmax = {k: options.pop(k) for k in of_head if k in options}
     how = {k: options[k] for k in ("reduction", "denominator") if k in options}
     logits = torch.nn.functional.linear(hidden, weight, bias)
     lp, entropy = token_logprobs(logits, targets, **softmax)

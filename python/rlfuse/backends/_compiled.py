@@ -23,12 +23,14 @@ from rlfuse.backends._interface import (
     GaeInputs,
     Groups,
     Softmax,
+    SparseRows,
     TdInputs,
     TokenInputs,
 )
 
 _CPU_KERNELS = dict(_native.usable_cpu_kernels())
 _FASTEST_ISA = list(_CPU_KERNELS)[-1]
+_ROUNDINGS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def cpu_isa() -> str:
@@ -93,8 +95,9 @@ class CompiledBackend:
         entropy: Tensor | None,
         stats: Tensor,
     ) -> None:
-        tensors = logits, targets, mask, logprobs, entropy, stats, self._parts(logits)
-        self._run("logprobs_forward", tensors, softmax)
+        scales, *numbers = softmax.parts()
+        tensors = logits, targets, mask, logprobs, entropy, stats, self._parts(logits), scales
+        self._run("logprobs_forward", tensors, numbers)
 
     def logprobs_backward(
         self,
@@ -107,8 +110,47 @@ class CompiledBackend:
         grad_entropy: Tensor | None,
         out: Tensor,
     ) -> None:
-        tensors = logits, targets, mask, stats, grad_logprobs, grad_entropy, out
-        self._run("logprobs_backward", tensors, softmax)
+        scales, *numbers = softmax.parts()
+        tensors = logits, targets, mask, stats, grad_logprobs, grad_entropy, out, scales
+        self._run("logprobs_backward", tensors, numbers)
+
+    def count_kept(
+        self, logits: Tensor, softmax: Softmax, stats: Tensor, thresholds: Tensor, counts: Tensor
+    ) -> None:
+        scales, *numbers = softmax.parts()
+        self._run("count_kept", (logits, stats, thresholds, counts, scales), numbers)
+
+    def select_kept(
+        self,
+        logits: Tensor,
+        softmax: Softmax,
+        stats: Tensor,
+        thresholds: Tensor,
+        uniforms: Tensor,
+        targets: Tensor,
+        offsets: Tensor,
+        ids: Tensor,
+        kept_logits: Tensor,
+    ) -> None:
+        scales, *numbers = softmax.parts()
+        tensors = logits, stats, thresholds, uniforms, targets, offsets, ids, kept_logits, scales
+        self._run("select_kept", tensors, numbers)
+
+    def sampled_dots(
+        self, hidden: Tensor, weight: Tensor, rows: Tensor, ids: Tensor, out: Tensor
+    ) -> None:
+        rounding = _ROUNDINGS.index(hidden.dtype)
+        self._run("sampled_dots", (hidden, weight, rows, ids, out), (rounding,))
+
+    def sparse_product(
+        self,
+        sparse: SparseRows,
+        table: Tensor,
+        rounding: torch.dtype,
+        accumulate: bool,
+        out: Tensor,
+    ) -> None:
+        self._run("sparse_product", (*sparse, table, out), (_ROUNDINGS.index(rounding), accumulate))
 
     def full_kl_forward(
         self, logits: Tensor, ref: Tensor, mask: Tensor, scale: float, kl: Tensor, stats: Tensor
@@ -149,6 +191,10 @@ class CompiledBackend:
         self, inputs: GaeInputs, gamma: float, lam: float, advantages: Tensor, returns: Tensor
     ) -> None:
         self._run("gae", (*inputs, advantages, returns), (gamma, lam))
+
+    def whiten(self, values: Tensor, mask: Tensor | None, eps: float, out: Tensor) -> None:
+        runs = values.shape[0] * -(-values.shape[1] // _native.WHITEN_RUN)
+        self._run("whiten", (values, mask, out, _sums(values, runs + 1)), (eps,))
 
     def adpo_forward(
         self,

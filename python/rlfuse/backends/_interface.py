@@ -6,6 +6,7 @@ The enums and the order of the records' fields are mirrored in `csrc/kernels.h`.
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 
@@ -47,10 +48,30 @@ class Baseline(IntEnum):
 
 
 class Softmax(NamedTuple):
-    """The softmax of `scale * y`, where `y` is `tanh(squash * x)`, or `x` if `squash` is 0."""
+    """The softmax of `scale * y`, where `y` is `tanh(squash * x)`, or `x` if `squash` is 0.
+
+    `scale` may be a tensor, with a value for each row.
+    """
 
     squash: float
-    scale: float
+    scale: float | Tensor
+
+    def of_rows(self, rows: Tensor) -> "Softmax":
+        return self._replace(scale=self.scale[rows]) if isinstance(self.scale, Tensor) else self
+
+    def parts(self) -> tuple[Tensor | None, float, float]:
+        """As the kernels take it: the rows' scales if they differ, the squash and the one scale."""
+        if isinstance(self.scale, Tensor):
+            return self.scale, self.squash, 1.0
+        return None, self.squash, self.scale
+
+
+class SparseRows(NamedTuple):
+    """A matrix whose row i has the `values` at int32 `columns` in `offsets[i]:offsets[i + 1]`."""
+
+    offsets: Tensor
+    columns: Tensor
+    values: Tensor
 
 
 class Formula(NamedTuple):
@@ -202,6 +223,52 @@ class Backend(Protocol):
     ) -> None:
         """`out` may be `logits`, or a half-precision buffer for fp32 logits."""
 
+    def count_kept(
+        self, logits: Tensor, softmax: Softmax, stats: Tensor, thresholds: Tensor, counts: Tensor
+    ) -> None:
+        """Each row's sum of its tokens' chances, `min(p / threshold, 1)`. A NaN counts as 0.
+
+        `logits` are in the working precision, and `stats` are `logprobs_forward`'s.
+        """
+
+    def select_kept(
+        self,
+        logits: Tensor,
+        softmax: Softmax,
+        stats: Tensor,
+        thresholds: Tensor,
+        uniforms: Tensor,
+        targets: Tensor,
+        offsets: Tensor,
+        ids: Tensor,
+        kept_logits: Tensor,
+    ) -> None:
+        """Systematic sampling by those chances, with 1 for the target's.
+
+        A running sum of the chances starts at the row's uniform number, and a token is kept if it
+        takes that sum to the next whole number. Row i's int32 ids and logits go to the start of
+        `offsets[i]:offsets[i + 1]`, as many as fit. The other slots are left as they are.
+        """
+
+    def sampled_dots(
+        self, hidden: Tensor, weight: Tensor, rows: Tensor, ids: Tensor, out: Tensor
+    ) -> None:
+        """`out[e] = hidden[rows[e]] . weight[ids[e]]`, or -inf for a negative id.
+
+        Both are matrices with a last stride of 1, and the indices are int32. `weight` has the dtype
+        of `hidden`, or is fp32 and read as rounded to it.
+        """
+
+    def sparse_product(
+        self,
+        sparse: SparseRows,
+        table: Tensor,
+        rounding: torch.dtype,
+        accumulate: bool,
+        out: Tensor,
+    ) -> None:
+        """Writes `sparse @ table` to `out`, or adds it. `table` is read as `weight` is above."""
+
     def full_kl_forward(
         self, logits: Tensor, ref: Tensor, mask: Tensor, scale: float, kl: Tensor, stats: Tensor
     ) -> None:
@@ -237,6 +304,9 @@ class Backend(Protocol):
     def gae(
         self, inputs: GaeInputs, gamma: float, lam: float, advantages: Tensor, returns: Tensor
     ) -> None: ...
+
+    def whiten(self, values: Tensor, mask: Tensor | None, eps: float, out: Tensor) -> None:
+        """`(x - mean) / sqrt(var + eps)` over the live tokens of a `[B, T]` operand."""
 
     def adpo_forward(
         self,

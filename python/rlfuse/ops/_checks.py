@@ -154,11 +154,16 @@ def target_values(targets: Tensor, mask: Tensor, vocabulary: int) -> None:
 
 
 def cu_seqlens_values(cu_seqlens: Tensor | None, tokens: int) -> None:
-    if cu_seqlens is not None and on_host(cu_seqlens):
-        bounds = cu_seqlens.numpy()
-        if bounds[0] != 0 or bounds[-1] != tokens or (bounds[1:] < bounds[:-1]).any():
+    if cu_seqlens is not None:
+        offsets_values("cu_seqlens", cu_seqlens, tokens, "tokens")
+
+
+def offsets_values(name: str, offsets: Tensor, count: int, things: str) -> None:
+    if on_host(offsets):
+        bounds = offsets.numpy()
+        if bounds[0] != 0 or bounds[-1] != count or (bounds[1:] < bounds[:-1]).any():
             raise ValueError(
-                f"cu_seqlens must run from 0 to the number of tokens, {tokens}, "
+                f"{name} must run from 0 to the number of {things}, {count}, "
                 f"and never decrease, got {bounds}"
             )
 

@@ -20,7 +20,7 @@ def full_kl(
     live = logits.new_ones(logits.shape[:-1], dtype=torch.bool)
     if mask is not None:
         live = (_checks.flags("mask", mask, live) != 0).contiguous()
-    scale = _rows.softmax(temperature, 1.0, None).scale
+    scale = 1 / _checks.number("temperature", temperature, above=0)
     kl: Tensor = _op(logits, ref, live, scale, _select.requested())[0]
     return kl
 

@@ -1,5 +1,6 @@
 """A language-model head, applied one chunk of rows at a time into a reused buffer."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from rlfuse.backends import _memory, _select
 from rlfuse.backends._interface import Softmax
-from rlfuse.ops import _checks
+from rlfuse.ops import _checks, _rows, _shards
 
 _CPU_CHUNK_BYTES = 128 << 20
 _GPU_CHUNK_ROWS = 2048
@@ -33,12 +34,18 @@ class Scores(NamedTuple):
     entropy: Tensor
     stats: Tensor
 
+    def put(self, rows: Tensor, scores: "Scores") -> None:
+        """Copies in the scores of `rows`. An empty entropy was not asked for."""
+        self.logprobs.view(-1)[rows], self.stats[rows] = scores.logprobs, scores.stats
+        if self.entropy.numel():
+            self.entropy.view(-1)[rows] = scores.entropy
 
-def has_mixed_matmul(weight: Tensor) -> bool:
-    """Whether torch can multiply these half-precision operands into an fp32 result."""
-    if not weight.is_cuda or torch.version.hip:
+
+def has_mixed_matmul(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch can multiply half-precision operands into an fp32 result."""
+    if device.type != "cuda" or torch.version.hip:
         return False
-    return weight.dtype == torch.float16 or torch.cuda.get_device_capability(weight.device)[0] >= 8
+    return dtype == torch.float16 or torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def allocate_gradients(
@@ -46,16 +53,46 @@ def allocate_gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Sums for hidden, weight and bias in the working precision. Unwanted ones are empty."""
     shapes = (hidden.shape, weight.shape, weight.shape[:1])
-    dtype = _checks.working_dtype(hidden)
-    a, b, c = (
-        _memory.empty(hidden, shape if want else (0,), dtype)
-        for shape, want in zip(shapes, wanted, strict=True)
-    )
+    a, b, c = (_allocate(hidden, shape, want) for shape, want in zip(shapes, wanted, strict=True))
     return a, b, c
 
 
+def _allocate(hidden: Tensor, shape: Sequence[int], wanted: bool) -> Tensor:
+    return _memory.empty(hidden, shape if wanted else (0,), _checks.working_dtype(hidden))
+
+
+class GradientSums:
+    """Each is allocated at its first use: for sparse products, after the logits are freed."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, wanted: Sequence[bool]) -> None:
+        self._like, self._shape, self.wanted = hidden, weight.shape, wanted
+        self._weight: Tensor | None = None
+
+    @functools.cached_property
+    def hidden(self) -> Tensor:
+        return _allocate(self._like, self._like.shape, self.wanted[0]).zero_()
+
+    @functools.cached_property
+    def bias(self) -> Tensor:
+        return _allocate(self._like, self._shape[:1], self.wanted[2]).zero_()
+
+    def weight_to_write(self) -> tuple[Tensor, bool]:
+        """The weight's sum, and whether to add to it. The first overwrites, which saves a pass."""
+        if self._weight is not None:
+            return self._weight, True
+        self._weight = _allocate(self._like, self._shape, self.wanted[1])
+        return self._weight, False
+
+    def result(self) -> tuple[Tensor, Tensor, Tensor]:
+        weight, written = self.weight_to_write()
+        return self.hidden, weight if written else weight.zero_(), self.bias
+
+
 class Head:
-    """Works on the `rows` given, which index the flattened `hidden` and `targets`."""
+    """Works on the `rows` given, which index the flattened `hidden` and `targets`.
+
+    `targets` are counted from the first token of this rank's `shard`.
+    """
 
     def __init__(
         self,
@@ -63,105 +100,125 @@ class Head:
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
+        mask: Tensor,
+        temperatures: Tensor | None,
         options: HeadOptions,
-        row_count: int,
         wanted: Sequence[bool] = (False, False, False),
+        shard: _shards.Shard | None = None,
     ) -> None:
-        self._sums = allocate_gradients(hidden, weight, wanted)
-        self._sums[0].zero_()
-        self._sums[2].zero_()
-        self._weight_sum_is_blank = True  # The first chunk overwrites it, which saves a pass.
-        self._hidden, self._targets, self._options = hidden, targets, options
-        self._weight = weight.to(options.dtype)
-        self._work = _checks.working_dtype(hidden)
-        self._bias = None if bias is None else bias.to(options.dtype).to(self._work)
-        self._softmax = Softmax(options.squash, options.scale)
-        self._kernels = _select.select(options.backend, hidden)
-        self._mixed = options.dtype != self._work and has_mixed_matmul(self._weight)
+        self.hidden, self.weight, self.targets, self._options = hidden, weight, targets, options
+        self.dtype, self.working_dtype = options.dtype, _checks.working_dtype(hidden)
+        self.shard = shard or _shards.Shard("", 0, weight.shape[0])
+        self.sums = GradientSums(hidden, weight, wanted)
+        self.softmax = _rows.tempered(options.squash, options.scale, temperatures, mask)
+        self.kernels = _select.select(options.backend, hidden)
+        self._bias = None if bias is None else bias.to(self.dtype).to(self.working_dtype)
+        self._mixed = self.dtype != self.working_dtype and has_mixed_matmul(
+            weight.device, self.dtype
+        )
 
-        vocabulary, width = weight.shape
-        row_bytes = vocabulary * (self._work.itemsize + (2 if self._mixed else 0))
+        row_bytes = weight.shape[0] * (self.working_dtype.itemsize + (2 if self._mixed else 0))
         default = _CPU_CHUNK_BYTES if hidden.is_cpu else _GPU_CHUNK_ROWS * row_bytes
-        budget = options.chunk_bytes or default
-        most = max(1, budget // row_bytes)
-        # Equal chunks, since a matmul on a small remainder still reads the whole weight.
-        self._rows = max(1, math.ceil(row_count / max(1, math.ceil(row_count / most))))
-        self._logits = _memory.empty(hidden, (self._rows, vocabulary), self._work)
-        self._live = torch.ones(self._rows, dtype=torch.bool, device=hidden.device)
-        self._half: Tensor | None = None
-        self._tile: Tensor | None = None
-        self._tile_rows = _CPU_TILE_ROWS if hidden.is_cpu else vocabulary
-        if options.dtype != self._work and not self._mixed:
-            fitting = max(1, budget // 4 // (4 * width))
-            self._tile_rows = min(self._tile_rows, vocabulary, fitting)
-            self._tile = _memory.empty(hidden, (self._tile_rows, width), self._work)
+        self._budget = options.chunk_bytes or default
+        self._most_rows = max(1, self._budget // row_bytes)
+        self._buffers: dict[str, Tensor] = {}
 
-    def chunks(self, rows: Tensor) -> Sequence[Tensor]:
-        return rows.split(self._rows) if rows.shape[0] else ()
+    def read_counts(self, *counts: Tensor) -> list[int]:
+        """A forward call's one sync. Shards also agree on the chunks, which they score together."""
+        if not self.shard.group:
+            return torch.stack(counts).tolist()
+        most = _shards.least(counts[0].new_full((), self._most_rows), self.shard.group)
+        *numbers, self._most_rows = torch.stack([*counts, most]).tolist()
+        return numbers
 
-    def project(self, rows: Tensor) -> None:
-        """Puts the logits of `rows` in the buffer. One matmul."""
-        hidden, logits = self._gather(rows), self._logits[: rows.shape[0]]
+    def chunks(self, rows: Tensor) -> Iterator[Tensor]:
+        """Equal chunks, since a matmul on a small remainder still reads the whole weight."""
+        if count := rows.shape[0]:
+            yield from rows.split(math.ceil(count / math.ceil(count / self._most_rows)))
+        self._buffers.clear()
+
+    def project(self, rows: Tensor) -> Tensor:
+        """The logits of `rows`, which last until the next call. One matmul."""
+        hidden = self._gather(rows)
+        logits = self._buffer("logits", rows.shape[0], self.weight.shape[0], self.working_dtype)
         if self._mixed:
-            torch.mm(hidden, self._weight.T, out_dtype=self._work, out=logits)
+            torch.mm(hidden, self._rounded_weight().T, out_dtype=self.working_dtype, out=logits)
         else:
             for columns, weight in self._weight_tiles():
                 torch.mm(hidden, weight.T, out=logits[:, columns])
         if self._bias is not None:
             logits += self._bias
-        if self._options.round_logits and self._options.dtype != self._work:
-            for part in logits.split(max(1, self._rows // 8)):
-                part.copy_(part.to(self._options.dtype))
+        return self._round(logits)
 
-    def score(self, rows: Tensor, entropy: bool, out: Scores) -> Scores:
-        """Scores the buffered logits. Returns the chunk's results and also puts them in `out`."""
+    def logits_at(self, rows: Tensor, ids: Tensor) -> Tensor:
+        """A logit for each pair, or -inf for a negative id. Reads only those rows of the weight."""
+        logits = self.hidden.new_empty(ids.shape, dtype=self.working_dtype)
+        hidden = self.table(self.hidden.to(self.dtype))
+        self.kernels.sampled_dots(hidden, self.table(self.weight), rows, ids, logits)
+        if self._bias is not None:
+            logits += self._bias[ids].where(ids >= 0, 0)
+        return self._round(logits)
+
+    def table(self, x: Tensor) -> Tensor:
+        """Hidden states or the weight, as a matrix for the sparse kernels, which round fp32."""
+        x = x if x.dtype == torch.float32 else x.to(self.dtype)
+        x = x.resolve_neg().reshape(-1, x.shape[-1])
+        return x if x.stride(1) == 1 else x.contiguous()
+
+    def score(self, logits: Tensor, rows: Tensor, entropy: bool) -> Scores:
         n = rows.shape[0]
-        chunk = Scores(*(self._logits.new_empty(shape) for shape in (n, n, (n, 3))))
-        self._kernels.logprobs_forward(
-            self._logits[None, :n],
-            self._targets[rows],
-            self._live[:n],
-            self._softmax,
-            chunk.logprobs,
-            chunk.entropy if entropy else None,
-            chunk.stats,
+        scores = Scores(*(logits.new_empty(shape) for shape in (n, n, (n, 3))))
+        self.kernels.logprobs_forward(
+            logits[None],
+            self.targets[rows],
+            torch.ones_like(rows, dtype=torch.bool),
+            self.softmax.of_rows(rows),
+            scores.logprobs,
+            scores.entropy if entropy else None,
+            scores.stats,
         )
-        out.logprobs.view(-1)[rows] = chunk.logprobs
-        out.stats[rows] = chunk.stats
-        if entropy:
-            out.entropy.view(-1)[rows] = chunk.entropy
-        return chunk
+        self.combine(rows, scores, entropy)
+        return scores
+
+    def combine(self, rows: Tensor, scores: Scores, entropy: bool) -> None:
+        """Turns a shard's scores of `rows` into the whole vocabulary's."""
+        if self.shard.group:
+            targets, live = self.targets[rows], torch.ones_like(rows, dtype=torch.bool)
+            results = scores.logprobs, scores.entropy if entropy else None, scores.stats
+            softmax = self.softmax.of_rows(rows)
+            _shards.combine(
+                targets, live, self.weight.shape[0], softmax, self.shard.group, *results
+            )
 
     def backpropagate(
         self,
+        logits: Tensor,
         rows: Tensor,
         stats: Tensor,
         grad: Tensor,
         grad_entropy: Tensor | None,
     ) -> None:
-        """Adds up the buffered chunk's gradients. A matmul each for hidden and weight."""
+        """Overwrites `logits`, and adds up their gradients: a matmul each for hidden and weight."""
         if grad.is_cpu:
-            keep = self._compact(grad if grad_entropy is None else grad.abs() + grad_entropy.abs())
+            keep = _compact(logits, _rows.has_gradient(grad, grad_entropy))
             rows, stats, grad = rows[keep], stats[keep], grad[keep]
             grad_entropy = None if grad_entropy is None else grad_entropy[keep]
         n = rows.shape[0]
         if n == 0:
             return
-        logits = slopes = self._logits[:n]
-        boost = None
+        logits = slopes = logits[:n]
+        softmax, boost = self.softmax.of_rows(rows), None
         if self._mixed:
-            if self._half is None:
-                self._half = torch.empty_like(self._logits, dtype=self._options.dtype)
-            slopes = self._half[:n]
+            slopes = self._buffer("slopes", n, logits.shape[1], self.dtype)
             if slopes.dtype == torch.float16:
-                boost = self._fp16_boost(grad, grad_entropy)
+                boost = _fp16_boost(softmax, logits.shape[1], grad, grad_entropy)
                 grad = grad * boost
                 grad_entropy = None if grad_entropy is None else grad_entropy * boost
-        self._kernels.logprobs_backward(
+        self.kernels.logprobs_backward(
             logits[None],
-            self._targets[rows],
-            self._live[:n],
-            self._softmax,
+            self.targets[rows],
+            torch.ones_like(rows, dtype=torch.bool),
+            softmax,
             stats,
             grad,
             grad_entropy,
@@ -169,48 +226,59 @@ class Head:
         )
         self._accumulate(rows, slopes, boost)
 
-    def gradients(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Those `wanted` of hidden, weight and bias, over all the chunks backpropagated."""
-        if self._weight_sum_is_blank:
-            self._sums[1].zero_()
-        return self._sums
-
     def _accumulate(self, rows: Tensor, slopes: Tensor, boost: Tensor | None) -> None:
-        hidden_sum, weight_sum, bias_sum = self._sums
-        if hidden_sum.numel():
-            part = hidden_sum.new_zeros((rows.shape[0], self._weight.shape[1]))
+        sums, work = self.sums, self.working_dtype
+        if sums.wanted[0]:
+            part = slopes.new_zeros((rows.shape[0], self.weight.shape[1]), dtype=work)
             if self._mixed:
-                torch.mm(slopes, self._weight, out_dtype=self._work, out=part)
+                torch.mm(slopes, self._rounded_weight(), out_dtype=work, out=part)
             else:
                 product = torch.empty_like(part)
                 for columns, weight in self._weight_tiles():
                     part += torch.mm(slopes[:, columns], weight, out=product)
-            hidden_sum.view(-1, part.shape[1])[rows] = part if boost is None else part / boost
-        if weight_sum.numel():
-            hidden = self._gather(rows)
-            widen: dict[str, Any] = {"out_dtype": self._work} if self._mixed else {}
-            if self._weight_sum_is_blank:
+            sums.hidden.view(-1, part.shape[1])[rows] = part if boost is None else part / boost
+        if sums.wanted[1]:
+            hidden, (weight_sum, written) = self._gather(rows), sums.weight_to_write()
+            widen: dict[str, Any] = {"out_dtype": work} if self._mixed else {}
+            if not written:
                 torch.mm(slopes.T, hidden, **widen, out=weight_sum)
             else:
                 if boost is not None:
                     weight_sum *= boost
                 torch.addmm(weight_sum, slopes.T, hidden, **widen, out=weight_sum)
-            self._weight_sum_is_blank = False
             if boost is not None:
                 weight_sum /= boost
-        if bias_sum.numel():
-            part = slopes.sum(0, dtype=self._work)
-            bias_sum += part if boost is None else part / boost
+        if sums.wanted[2]:
+            part = slopes.sum(0, dtype=work)
+            sums.bias.add_(part if boost is None else part / boost)
+
+    def _buffer(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        """Memory that the chunks share, and that is freed after the last."""
+        if name not in self._buffers or self._buffers[name].shape[0] < rows:
+            self._buffers.pop(name, None)
+            self._buffers[name] = _memory.empty(self.hidden, (rows, width), dtype)
+        return self._buffers[name][:rows]
+
+    def _round(self, logits: Tensor) -> Tensor:
+        if self._options.round_logits and self.dtype != self.working_dtype:
+            for part in logits.chunk(8):
+                part.copy_(part.to(self.dtype))
+        return logits
+
+    def _rounded_weight(self) -> Tensor:
+        if "weight" not in self._buffers:
+            self._buffers["weight"] = self.weight.to(self.dtype)
+        return self._buffers["weight"]
 
     def _gather(self, rows: Tensor) -> Tensor:
         """By index, since flattening a slice such as `hidden[:, :-1]` would copy all of it."""
-        source = self._hidden if self._hidden.dim() > 1 else self._hidden[None]
+        source = self.hidden if self.hidden.dim() > 1 else self.hidden[None]
         index = []
         for size in reversed(source.shape[1:-1]):
             index.append(rows % size)
             rows = rows // size
-        hidden = source[(rows, *reversed(index))].to(self._options.dtype)
-        return hidden if self._mixed else hidden.to(self._work)
+        hidden = source[(rows, *reversed(index))].to(self.dtype)
+        return hidden if self._mixed else hidden.to(self.working_dtype)
 
     def _weight_tiles(self) -> Iterator[tuple[slice, Tensor]]:
         """The weight in the working precision.
@@ -218,33 +286,41 @@ class Head:
         Widening is exact, and on most CPUs fp32 multiplies several times faster than bf16. Tiles
         also keep short the sums over the vocabulary, which BLAS adds one by one for few rows.
         """
-        for start in range(0, self._weight.shape[0], self._tile_rows):
-            columns = slice(start, start + self._tile_rows)
-            part = self._weight[columns]
-            yield columns, part if self._tile is None else self._tile[: part.shape[0]].copy_(part)
+        weight, work = self._rounded_weight(), self.working_dtype
+        vocabulary, width = weight.shape
+        step = _CPU_TILE_ROWS if weight.is_cpu else vocabulary
+        if self.dtype != work:
+            step = min(step, max(1, self._budget // 4 // (4 * width)))
+        for start in range(0, vocabulary, step):
+            part = weight[start : start + step]
+            if self.dtype != work:
+                part = self._buffer("tile", part.shape[0], width, work).copy_(part)
+            yield slice(start, start + step), part
 
-    def _compact(self, grad: Tensor) -> Tensor:
-        """Moves the buffered rows with a gradient to the front, and returns where each came from.
 
-        Clipping shows only now. On the CPU, looking costs no sync.
-        """
-        used = grad.numpy() != 0
-        order = np.arange(np.count_nonzero(used))
-        holes = np.flatnonzero(~used[: order.size])
-        order[holes] = order.size + np.flatnonzero(used[order.size :])
-        logits = self._logits.numpy()
-        for hole in holes:
-            logits[hole] = logits[order[hole]]
-        return torch.from_numpy(order)
+def _compact(logits: Tensor, has_gradient: Tensor) -> Tensor:
+    """Moves the rows with a gradient to the front, and returns where each came from.
 
-    def _fp16_boost(self, grad: Tensor, grad_entropy: Tensor | None) -> Tensor:
-        """A power of two that puts the largest possible logit gradient near fp16's top.
+    Clipping shows only now. On the CPU, looking costs no sync.
+    """
+    used, rows = has_gradient.numpy(), logits.numpy()
+    order = np.arange(np.count_nonzero(used))
+    holes = np.flatnonzero(~used[: order.size])
+    order[holes] = order.size + np.flatnonzero(used[order.size :])
+    for hole in holes:
+        rows[hole] = rows[order[hole]]
+    return torch.from_numpy(order)
 
-        A typical probability is below fp16's smallest normal number.
-        """
-        largest = grad.abs()
-        if grad_entropy is not None:
-            largest = largest + grad_entropy.abs() * (1 + math.log(self._weight.shape[0]))
-        chain = self._softmax.scale * (self._softmax.squash or 1)
-        exponent = (14 - (largest.amax() * chain).log2()).floor().clamp(-60, 60)
-        return exponent.exp2()
+
+def _fp16_boost(
+    softmax: Softmax, vocabulary: int, grad: Tensor, grad_entropy: Tensor | None
+) -> Tensor:
+    """A power of two that puts the largest possible logit gradient near fp16's top.
+
+    A typical probability is below fp16's smallest normal number.
+    """
+    largest = grad.abs()
+    if grad_entropy is not None:
+        largest = largest + grad_entropy.abs() * (1 + math.log(vocabulary))
+    largest = largest * softmax.scale * (softmax.squash or 1)
+    return (14 - largest.amax().log2()).floor().clamp(-60, 60).exp2()

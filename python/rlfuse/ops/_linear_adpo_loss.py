@@ -7,13 +7,13 @@ from rlfuse.ops import (
     _linear_logprobs,
     _linear_policy_loss,
     _policy_loss,
-    _rows,
     _token_loss,
 )
 from rlfuse.ops._adpo import ADPO
 from rlfuse.ops._groups import GroupIds
 from rlfuse.ops._objectives import Reinforce
 from rlfuse.ops._results import Loss
+from rlfuse.ops._support import Support
 
 _REINFORCE = Reinforce()
 
@@ -28,7 +28,7 @@ def linear_adpo_loss(
     mask: Tensor | None = None,
     *,
     bias: Tensor | None = None,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     round_logits: bool = False,
@@ -37,11 +37,23 @@ def linear_adpo_loss(
     group_count: float | Tensor | None = None,
     token_count: float | Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    sample_below: float | None = None,
+    support: Support | None = None,
 ) -> Loss:
-    """`adpo_loss` of `linear_logprobs`: four matmuls, or three on-policy."""
-    softmax = _rows.softmax(temperature, logit_scale, softcap)
+    """`adpo_loss` of `linear_logprobs`: four matmuls, three on-policy, one with `sample_below`."""
     head = _linear_logprobs.head_inputs(
-        hidden, weight, bias, targets, mask, softmax, round_logits, chunk_bytes
+        hidden,
+        weight,
+        targets,
+        mask,
+        bias=bias,
+        temperature=temperature,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        round_logits=round_logits,
+        chunk_bytes=chunk_bytes,
+        sample_below=sample_below,
+        support=support,
     )
     layout = _linear_policy_loss.target_layout(head, cu_seqlens)
     call = _adpo.describe(

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from rlfuse.backends import _select
-from rlfuse.backends._interface import Softmax
-from rlfuse.ops import _checks, _library, _rows, _shards
+from rlfuse.ops import _checks, _library, _rows, _shards, _sparse_head, _support
 from rlfuse.ops._head import Head, HeadOptions, Scores, allocate_gradients
 from rlfuse.ops._results import TokenScores
+from rlfuse.ops._sparse_head import Entries
+from rlfuse.ops._support import Support
 from rlfuse.ops._token_logprobs import allocate_scores
 
 
@@ -22,43 +23,80 @@ def linear_logprobs(
     mask: Tensor | None = None,
     *,
     bias: Tensor | None = None,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     entropy: bool = False,
     round_logits: bool = False,
     chunk_bytes: int | None = None,
     process_group: "torch.distributed.ProcessGroup | None" = None,
+    sample_below: float | None = None,
+    support: Support | None = None,
 ) -> TokenScores:
     """`token_logprobs` of `hidden @ weight.T + bias`, holding one chunk of logits at a time.
 
     `hidden` is `[..., H]` and `weight` `[V, H]`. Logits stay in fp32 unless `round_logits` asks
     for a plain head's rounding. `chunk_bytes` bounds the chunk, which has at least one row. With a
     `process_group`, each rank passes its rows of the weight and the same hidden states and targets.
+
+    `sample_below=θ`, such as `2**-12`, leaves the results exact and makes their gradient an
+    unbiased estimate that needs no matmul. It keeps the target and each token with p >= θ, and any
+    other with probability p / θ, scaled by θ / p. Rows too flat to gain get the exact gradient.
+
+    `support` limits each token's softmax to a set of ids, such as those that top-p left a sampler:
+    `[..., K]` padded with -1, or flat `(ids, offsets)` with `targets.numel() + 1` offsets. A set
+    must hold its target, and an empty one is the whole vocabulary.
     """
-    softmax = _rows.softmax(temperature, logit_scale, softcap)
-    head = head_inputs(hidden, weight, bias, targets, mask, softmax, round_logits, chunk_bytes)
+    head = head_inputs(
+        hidden,
+        weight,
+        targets,
+        mask,
+        bias=bias,
+        temperature=temperature,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        round_logits=round_logits,
+        chunk_bytes=chunk_bytes,
+        sample_below=sample_below,
+        support=support,
+    )
     return score(head, _checks.switch("entropy", entropy), _shards.group_name(process_group))
 
 
 class HeadInputs(NamedTuple):
+    """A `threshold` of 0 means the exact gradient, and then there are no `uniforms`."""
+
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
     targets: Tensor
     mask: Tensor
+    temperatures: Tensor | None
+    uniforms: Tensor | None
+    threshold: float
+    support: tuple[Tensor | None, Tensor | None]
     options: HeadOptions
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.hidden, self.weight, self.bias, self.targets, self.mask, self.temperatures
 
 
 def head_inputs(
     hidden: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
     targets: Tensor,
     mask: Tensor | None,
-    softmax: Softmax,
+    *,
+    bias: Tensor | None,
+    temperature: float | Tensor,
+    logit_scale: float,
+    softcap: float | None,
     round_logits: bool,
     chunk_bytes: int | None,
+    sample_below: float | None,
+    support: Support | None,
 ) -> HeadInputs:
     """Checks what the linear ops share."""
     hidden, weight = _rows.vectors("hidden", hidden), _checks.floats("weight", weight, hidden)
@@ -80,12 +118,26 @@ def head_inputs(
             raise TypeError(f"chunk_bytes must be an int or None, got {type(chunk_bytes).__name__}")
         _checks.number("chunk_bytes", chunk_bytes, least=1)
     rounded = _checks.switch("round_logits", round_logits)
-    options = HeadOptions(*softmax, dtype, rounded, int(chunk_bytes or 0), _select.requested())
-    return HeadInputs(hidden, weight, bias, *_rows.targets_and_mask(targets, mask, hidden), options)
+    targets, live = _rows.targets_and_mask(targets, mask, hidden)
+    temperatures, squash, scale = _rows.softmax(temperature, logit_scale, softcap, hidden)
+    sets = _support.tensors(support, targets)
+    options = HeadOptions(squash, scale, dtype, rounded, int(chunk_bytes or 0), _select.requested())
+    uniforms, threshold = None, 0.0
+    if sample_below is not None:
+        theta = _checks.number("sample_below", sample_below, above=0, most=1)
+        # Drawn even if unused: reentrant checkpointing runs forward first without gradients, and
+        # only that run moves the generator on.
+        drawn = torch.rand(targets.numel(), dtype=torch.float32, device=hidden.device)
+        if any(_library.wants_grad(x) for x in (hidden, weight, bias)):
+            uniforms, threshold = drawn, theta
+    return HeadInputs(
+        hidden, weight, bias, targets, live, temperatures, uniforms, threshold, sets, options
+    )
 
 
 def score(head: HeadInputs, entropy: bool, group: str = "") -> TokenScores:
-    logprobs, entropies, _, _ = _op(*head[:-1], entropy, group, *head.options)
+    sparsity = head.uniforms, head.threshold, *head.support
+    logprobs, entropies, *_ = _op(*head.tensors, *sparsity, entropy, group, *head.options)
     return TokenScores(logprobs=logprobs, entropy=entropies if entropy else None, mask=head.mask)
 
 
@@ -99,6 +151,11 @@ def _forward(
     bias: Tensor | None,
     targets: Tensor,
     mask: Tensor,
+    temperatures: Tensor | None,
+    uniforms: Tensor | None,
+    threshold: float,
+    support_ids: Tensor | None,
+    support_offsets: Tensor | None,
     entropy: bool,
     group: str,
     squash: float,
@@ -107,33 +164,64 @@ def _forward(
     round_logits: bool,
     chunk_bytes: int,
     backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Returns the scores, the shard's targets, and what a sparse backward needs.
+
+    That is the rows left to the dense path, the other rows' entries, and the rows' thresholds.
+    """
     options = HeadOptions(squash, scale, dtype, round_logits, chunk_bytes, backend)
-    local = _shards.local_targets(targets, mask, weight.shape[0], group)
+    shard, local = _shards.locate(targets, mask, weight.shape[0], group)
+    head = Head(hidden, weight, bias, local, mask, temperatures, options, shard=shard)
+    whole, sets = mask.flatten(), None  # the rows whose softmax is over the whole vocabulary
+    if support_ids is not None:
+        sets = _support.Sets(support_ids, support_offsets, whole)
+        whole = whole & ~sets.rows
+    order = whole.argsort(descending=True, stable=True)
+    estimate = _sparse_head.estimate_kept(head, whole, order, threshold)
+    count, kept, *ids = head.read_counts(whole.sum(), estimate, *([sets.count] if sets else []))
+
     out = zero_scores(hidden, targets, entropy)
-    live = mask.flatten()
-    rows = live.nonzero()[:, 0]
-    head = Head(hidden, weight, bias, local, options, rows.shape[0])
-    for chunk in head.chunks(rows):
-        head.project(chunk)
-        head.score(chunk, entropy, out)
-    if group:
-        flat = out.logprobs.view(-1), out.entropy.view(-1) if entropy else None, out.stats
-        _shards.combine(local, live, weight.shape[0], Softmax(squash, scale), group, *flat)
-    return *out, local
+    parts = [sets.score(head, ids[0], entropy, out)] if sets and ids[0] else []
+    sample, dense = _sparse_head.Sample(head, uniforms, threshold, kept), [order[:0]]
+    for rows in head.chunks(order[:count]):
+        logits = head.project(rows)
+        scores = head.score(logits, rows, entropy)
+        out.put(rows, scores)
+        if not sample.draw(logits, rows, scores.stats, whole[rows]) and (sets or threshold):
+            dense.append(rows)
+    if sets:
+        sets.mark_bad_offsets(out)
+    entries = _sparse_head.join([*parts, *sample.parts], out.stats)
+    return *out, local, torch.cat(dense), *entries, sample.thresholds
 
 
 def _fake(
-    hidden: Tensor, _: Tensor, __: Any, targets: Tensor, mask: Tensor, entropy: bool, *rest: Any
+    hidden: Tensor, weight: Any, bias: Any, targets: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
-    return *allocate_scores(hidden, targets, entropy), targets.new_empty(targets.numel())
+    _, _, uniforms, _, support, _, entropy, *_ = rest
+    sparse = uniforms is not None or support is not None
+    dense, count = (torch.library.get_ctx().new_dynamic_size() if sparse else 0 for _ in range(2))
+    logprobs, entropies, stats = allocate_scores(hidden, targets, entropy)
+    return (
+        logprobs,
+        entropies,
+        stats,
+        targets.new_empty(targets.numel()),
+        targets.new_empty(dense),
+        *(targets.new_empty(count, dtype=t) for t in (torch.int32, torch.int32, stats.dtype)),
+        stats.new_empty(0 if uniforms is None else targets.numel()),
+    )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    hidden, weight, bias, _, mask, ctx.entropy, ctx.group, *ctx.options = inputs
-    _, _, stats, local = output
-    ctx.mark_non_differentiable(stats, local)
-    ctx.save_for_backward(hidden, weight, bias, local, mask, stats)
+    hidden, weight, bias, _, mask, temperatures, uniforms, _, support, _, *rest = inputs
+    ctx.entropy, ctx.group, *ctx.options = rest
+    _, _, stats, local, dense, *entries = output
+    ctx.mark_non_differentiable(*output[2:])
+    dense_rows = None if uniforms is None and support is None else dense
+    ctx.save_for_backward(
+        hidden, weight, bias, local, mask, temperatures, dense_rows, *entries, stats
+    )
 
 
 def _backward(
@@ -159,6 +247,12 @@ def _gradients(
     bias: Tensor | None,
     targets: Tensor,
     mask: Tensor,
+    temperatures: Tensor | None,
+    dense_rows: Tensor | None,
+    entry_rows: Tensor,
+    entry_ids: Tensor,
+    entry_logits: Tensor,
+    thresholds: Tensor,
     stats: Tensor,
     grad: Tensor,
     grad_entropy: Tensor | None,
@@ -171,22 +265,27 @@ def _gradients(
     chunk_bytes: int,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Without `dense_rows`, every live row takes the dense path, which recomputes its logits."""
     options = HeadOptions(squash, scale, dtype, round_logits, chunk_bytes, backend)
-    used = grad != 0 if grad_entropy is None else (grad != 0) | (grad_entropy != 0)
-    rows = (used & mask.flatten()).nonzero()[:, 0]
-    head = Head(hidden, weight, bias, targets, options, rows.shape[0], wanted)
-    for chunk in head.chunks(rows):
-        head.project(chunk)
-        chunk_entropy = None if grad_entropy is None else grad_entropy[chunk]
-        head.backpropagate(chunk, stats[chunk], grad[chunk], chunk_entropy)
-    sums = head.gradients()
+    head = Head(hidden, weight, bias, targets, mask, temperatures, options, wanted)
+    used = _rows.has_gradient(grad, grad_entropy)
+    if dense_rows is None:
+        dense_rows = (used & mask.flatten()).nonzero()[:, 0]
+    elif _checks.on_host(used):
+        dense_rows = torch.from_numpy(dense_rows.numpy()[used[dense_rows].numpy()])
+    for rows in head.chunks(dense_rows):
+        rows_entropy = None if grad_entropy is None else grad_entropy[rows]
+        head.backpropagate(head.project(rows), rows, stats[rows], grad[rows], rows_entropy)
+    entries = Entries(entry_rows, entry_ids, entry_logits)
+    _sparse_head.backpropagate(head, entries, thresholds, stats, grad, grad_entropy)
+    sums = head.sums.result()
     if group and wanted[0]:
         _shards.add_across(sums[0], group)
     return sums
 
 
 def _fake_gradients(hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return allocate_gradients(hidden, weight, wanted=rest[6])
+    return allocate_gradients(hidden, weight, wanted=rest[-2 - len(HeadOptions._fields)])
 
 
 _op = _library.define("linear_logprobs", _forward, _fake, _save, _backward)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlfuse.backends import _select
 from rlfuse.backends._interface import (
     Constants,
     Denominator,
@@ -17,13 +16,22 @@ from rlfuse.backends._interface import (
 )
 from rlfuse.backends._reference.token_loss import token_shares
 from rlfuse.backends._segments import Sequences, grand_total
-from rlfuse.ops import _checks, _library, _linear_logprobs, _policy_loss, _rows, _token_loss
+from rlfuse.ops import (
+    _checks,
+    _library,
+    _linear_logprobs,
+    _policy_loss,
+    _rows,
+    _sparse_head,
+    _token_loss,
+)
 from rlfuse.ops._custom_objective import CustomObjective
 from rlfuse.ops._head import Head, HeadOptions, allocate_gradients
 from rlfuse.ops._layout import Layout
 from rlfuse.ops._linear_logprobs import HeadInputs
 from rlfuse.ops._objectives import KLPenalty, Objective
 from rlfuse.ops._results import Loss
+from rlfuse.ops._support import Support
 from rlfuse.ops._token_logprobs import allocate_scores
 from rlfuse.ops._token_loss import TokenLoss
 
@@ -38,7 +46,7 @@ def linear_policy_loss(
     *,
     entropy_coef: float = 0.0,
     bias: Tensor | None = None,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     round_logits: bool = False,
@@ -50,15 +58,28 @@ def linear_policy_loss(
     reduction: str = "token-mean",
     denominator: float | Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    sample_below: float | None = None,
+    support: Support | None = None,
 ) -> Loss:
     """`policy_loss` of `linear_logprobs`, less `entropy_coef` times the entropy.
 
     Gradients are formed while each chunk of logits is at hand, in three matmuls. Custom
-    objectives, and off-policy ones with a sequence sum, recompute the chunk: a fourth.
+    objectives, and off-policy ones with a sequence sum, recompute the chunk: a fourth. With
+    `sample_below` there is one, and with `support` none: see `linear_logprobs`.
     """
-    softmax = _rows.softmax(temperature, logit_scale, softcap)
     head = _linear_logprobs.head_inputs(
-        hidden, weight, bias, targets, mask, softmax, round_logits, chunk_bytes
+        hidden,
+        weight,
+        targets,
+        mask,
+        bias=bias,
+        temperature=temperature,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        round_logits=round_logits,
+        chunk_bytes=chunk_bytes,
+        sample_below=sample_below,
+        support=support,
     )
     entropy_coef = _checks.number("entropy_coef", entropy_coef)
     if reduction == "none":
@@ -88,10 +109,13 @@ def evaluate(
     sequences = layout.sequences()
     shares, scale = token_shares(sequences, call.formula.reduction, call.denominator)
     wanted = [_library.wants_grad(x) for x in (head.hidden, head.weight, head.bias)]
-    if any(wanted) and isinstance(objective, Objective) and _is_token_local(call):
+    in_one_pass = isinstance(objective, Objective) and _is_token_local(call)
+    if any(wanted) and in_one_pass and head.support == (None, None):
         operands = _flat_operands(call.inputs, sequences)
         carrier, logprobs, entropy, *_ = _op(
-            *head[:-1],
+            *head.tensors,
+            head.uniforms,
+            head.threshold,
             *operands,
             shares.flatten(),
             scale,
@@ -144,6 +168,9 @@ def _forward(
     bias: Tensor | None,
     targets: Tensor,
     mask: Tensor,
+    temperatures: Tensor | None,
+    uniforms: Tensor | None,
+    threshold: float,
     old: Tensor | None,
     advantages: Tensor,
     reference: Tensor | None,
@@ -166,33 +193,46 @@ def _forward(
     switches, numbers = Formula(*formula)._replace(reduction=Reduction.NONE), Constants(*constants)
     live = mask.flatten()
     needed = live & _may_have_gradient(advantages, weights, switches, numbers, entropy_coef)
-    # Rows with a gradient come first, then the other live ones. Counting them is the one sync.
+    options = HeadOptions(squash, scale, dtype, round_logits, chunk_bytes, backend)
+    head = Head(hidden, weight, bias, targets.flatten(), mask, temperatures, options, wanted)
+    # Rows with a gradient come first, then the other live ones.
     order = (live.byte() + needed).argsort(descending=True, stable=True)
-    needed_count, live_count = torch.stack([needed.sum(), live.sum()]).tolist()
+    estimate = _sparse_head.estimate_kept(head, needed, order, threshold)
+    needed_count, live_count, kept = head.read_counts(needed.sum(), live.sum(), estimate)
 
     out = _linear_logprobs.zero_scores(hidden, targets, entropy=True)
-    options = HeadOptions(squash, scale, dtype, round_logits, chunk_bytes, backend)
-    head = Head(hidden, weight, bias, targets.flatten(), options, live_count, wanted)
-    for chunk in head.chunks(order[:live_count]):
-        head.project(chunk)
-        scores = head.score(chunk, True, out)
-        rows = chunk[:needed_count]
-        n = rows.shape[0]
-        needed_count -= n
-        if n == 0:
-            continue
+    sample = _sparse_head.Sample(head, uniforms, threshold, kept)
+    grad, grad_entropy = torch.zeros_like(shares), -entropy_coef * shares if entropy_coef else None
+
+    def slopes_of(rows: Tensor, logprobs: Tensor) -> Tensor:
         o, a, r, w = (
             None if x is None else x[rows][None] for x in (old, advantages, reference, weights)
         )
-        inputs = TokenInputs(scores.logprobs[None, :n], o, a, r, w, None, None)
+        inputs = TokenInputs(logprobs[None], o, a, r, w, None, None)
         losses, slopes, summary = _token_loss.allocate(inputs.current, switches.reduction, True)
-        _select.select(backend, hidden).token_loss(
+        head.kernels.token_loss(
             inputs, switches, numbers, Denominator(None, -1.0), losses, slopes, summary
         )
-        share = shares[rows]
-        grad_entropy = -entropy_coef * share if entropy_coef else None
-        head.backpropagate(rows, scores.stats[:n], slopes[0] * share, grad_entropy)
-    return loss_scale.new_zeros(()), out.logprobs, out.entropy, *head.gradients()
+        return slopes[0] * shares[rows]
+
+    def add_chunk(chunk: Tensor, rows: Tensor) -> None:
+        """`rows` are the chunk's first, which may have a gradient."""
+        logits, n = head.project(chunk), rows.shape[0]
+        scores = head.score(logits, chunk, entropy=True)
+        out.put(chunk, scores)
+        if n == 0:
+            return
+        grad[rows] = slopes = slopes_of(rows, scores.logprobs[:n])
+        grads = slopes, None if grad_entropy is None else grad_entropy[rows]
+        if not sample.draw(logits[:n], rows, scores.stats[:n], _rows.has_gradient(*grads)):
+            head.backpropagate(logits[:n], rows, scores.stats[:n], *grads)
+
+    for chunk in head.chunks(order[:live_count]):
+        add_chunk(chunk, chunk[:needed_count])
+        needed_count = max(0, needed_count - chunk.shape[0])
+    entries = _sparse_head.join(sample.parts, shares)
+    _sparse_head.backpropagate(head, entries, sample.thresholds, out.stats, grad, grad_entropy)
+    return loss_scale.new_zeros(()), out.logprobs, out.entropy, *head.sums.result()
 
 
 def _fake(hidden: Tensor, weight: Tensor, _: Any, targets: Tensor, *rest: Any) -> tuple[Any, ...]:

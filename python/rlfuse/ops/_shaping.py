@@ -1,16 +1,18 @@
 """Preparing a batch's constants: whitening, KL in the rewards, and importance weights.
 
-Each runs once a batch and has no gradient, so it is plain torch around the fused ops.
+Each runs once a batch and has no gradient. All but whitening are plain torch around the fused ops.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from rlfuse.backends import _memory, _select
 from rlfuse.backends._reference.objectives import LOG_RATIO_LIMIT
-from rlfuse.backends._segments import grand_total, row_sums
-from rlfuse.ops import _checks
+from rlfuse.backends._segments import grand_total
+from rlfuse.ops import _checks, _library
 from rlfuse.ops._gae import discounted_returns
 from rlfuse.ops._layout import Layout
 from rlfuse.ops._objectives import KLPenalty
@@ -22,20 +24,20 @@ def masked_whiten(values: Tensor, mask: Tensor | None = None, *, eps: float = 1e
     """`(x - mean) / sqrt(var + eps)` over all live tokens, with n - 1. Equal values give 0."""
     layout = Layout("values", _checks.floats("values", values).detach(), mask, None)
     eps = _checks.number("eps", eps, least=0)
-    sequences = layout.sequences()
-    x, live = sequences.read(layout.lead), sequences.live
+    return layout.restore(_whiten_op(layout.lead, layout.mask, eps, _select.requested()))
 
-    def total(y: Tensor) -> Tensor:
-        return grand_total(row_sums(y))
 
-    ones = live.to(x.dtype)
-    count = total(ones)
-    # The second pass takes out the first mean's rounding error, which leaves equal values at 0.
-    for _ in range(2):
-        x.addcmul_(ones, -total(x) / count)
-    variance = total(x * x) / (count - 1).clamp(min=1) + eps
-    x *= torch.where(variance == 0, 0, variance.rsqrt())
-    return layout.restore(torch.where(live, x, 0))
+def _allocate(values: Tensor, *_: Any) -> Tensor:
+    return _memory.empty(values, values.shape, _checks.working_dtype(values))
+
+
+def _whiten(values: Tensor, mask: Tensor | None, eps: float, backend: str) -> Tensor:
+    out = _allocate(values)
+    _select.select(backend, values).whiten(values, mask, eps, out)
+    return out
+
+
+_whiten_op = _library.define("masked_whiten", _whiten, _allocate)
 
 
 def kl_penalized_rewards(

@@ -1,11 +1,21 @@
 """A vocabulary split over the ranks of a process group, in rank order and in any sizes."""
 
+from typing import NamedTuple
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from rlfuse.backends._interface import Softmax
 from rlfuse.ops import _checks
+
+
+class Shard(NamedTuple):
+    """This rank's first token among the `total`. Without a `group` it has them all."""
+
+    group: str
+    first: Tensor | int
+    total: Tensor | int
 
 
 def group_name(process_group: object) -> str:
@@ -29,15 +39,20 @@ def _gather(x: Tensor, name: str) -> Tensor:
     return torch.stack(parts)
 
 
-def local_targets(targets: Tensor, mask: Tensor, width: int, name: str) -> Tensor:
-    """Flat targets counted from this rank's first token, after checking their values."""
+def locate(targets: Tensor, mask: Tensor, width: int, name: str) -> tuple[Shard, Tensor]:
+    """The shard, and flat targets counted from its first token, after checking their values."""
     if not name:
         _checks.target_values(targets, mask, width)
-        return targets.flatten().clone()
+        return Shard(name, 0, width), targets.flatten().clone()
     widths = _gather(targets.new_full((1,), width), name)
+    shard = Shard(name, widths[: _group(name).rank()].sum(), widths.sum())
     if _checks.on_host(widths):
-        _checks.target_values(targets, mask, int(widths.sum()))
-    return targets.flatten() - widths[: _group(name).rank()].sum()
+        _checks.target_values(targets, mask, int(shard.total))
+    return shard, targets.flatten() - shard.first
+
+
+def least(x: Tensor, name: str) -> Tensor:
+    return _gather(x[None], name).amin()
 
 
 def combine(

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from rlfuse.backends import _memory, _select
-from rlfuse.backends._interface import Softmax
 from rlfuse.ops import _checks, _library, _rows, _shards
 from rlfuse.ops._results import TokenScores
 
@@ -16,7 +15,7 @@ def token_logprobs(
     targets: Tensor,
     mask: Tensor | None = None,
     *,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     entropy: bool = False,
@@ -26,7 +25,8 @@ def token_logprobs(
     """Each target's log-prob, and the entropy if asked for, from one read of the logits.
 
     `logits` is `[..., V]` and `targets` `[...]`, already shifted; -100 counts as masked. The
-    distribution is the softmax of `softcap * tanh(logit_scale * x / softcap) / temperature`.
+    distribution is the softmax of `softcap * tanh(logit_scale * x / softcap) / temperature`, where
+    `temperature` may be a tensor with a value per token.
     `inplace_backward` lets backward overwrite the logits with their gradient. With a
     `process_group`, each rank passes its slice of the vocabulary and the same global targets.
     """
@@ -36,7 +36,7 @@ def token_logprobs(
         logits,
         targets,
         live,
-        *_rows.softmax(temperature, logit_scale, softcap),
+        *_rows.softmax(temperature, logit_scale, softcap, logits),
         _checks.switch("entropy", entropy),
         _checks.switch("inplace_backward", inplace_backward),
         _shards.group_name(process_group),
@@ -59,6 +59,7 @@ def _forward(
     logits: Tensor,
     targets: Tensor,
     mask: Tensor,
+    temperatures: Tensor | None,
     squash: float,
     scale: float,
     entropy: bool,
@@ -66,8 +67,9 @@ def _forward(
     group: str,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    softmax, width, live = Softmax(squash, scale), logits.shape[-1], mask.flatten()
-    local = _shards.local_targets(targets, mask, width, group)
+    softmax = _rows.tempered(squash, scale, temperatures, mask)
+    width, live = logits.shape[-1], mask.flatten()
+    _, local = _shards.locate(targets, mask, width, group)
     logprobs, entropies, stats = allocate_scores(logits, targets, entropy)
     outputs = logprobs.view(-1), entropies.view(-1) if entropy else None, stats
     kernels = _select.select(backend, logits)
@@ -77,27 +79,28 @@ def _forward(
     return logprobs, entropies, stats, local
 
 
-def _fake(
-    logits: Tensor, targets: Tensor, mask: Tensor, _: float, __: float, entropy: bool, *rest: Any
-) -> tuple[Tensor, ...]:
+def _fake(logits: Tensor, targets: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    *_, entropy, _, _, _ = rest
     return *allocate_scores(logits, targets, entropy), targets.new_empty(targets.numel())
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    logits, _, mask, ctx.squash, ctx.scale, ctx.entropy, ctx.inplace, _, ctx.backend = inputs
+    logits, _, mask, temperatures, *options = inputs
+    ctx.squash, ctx.scale, ctx.entropy, ctx.inplace, _, ctx.backend = options
     _, _, stats, local = output
     ctx.mark_non_differentiable(stats, local)
-    ctx.save_for_backward(logits, local, mask, stats)
+    ctx.save_for_backward(logits, local, mask, temperatures, stats)
 
 
 def _backward(
     ctx: Any, saved: tuple[Tensor, ...], grad: Tensor | None, grad_entropy: Tensor | None, *_: None
 ) -> tuple[Tensor]:
-    logits, targets, mask, stats = saved
+    logits, targets, mask, temperatures, stats = saved
     with_entropy = ctx.entropy and grad_entropy is not None
     arguments = (
         targets,
         mask.flatten(),
+        temperatures,
         ctx.squash,
         ctx.scale,
         stats,
@@ -129,6 +132,7 @@ def _fill_gradient(
     out: Tensor,
     targets: Tensor,
     mask: Tensor,
+    temperatures: Tensor | None,
     squash: float,
     scale: float,
     stats: Tensor,
@@ -136,8 +140,9 @@ def _fill_gradient(
     grad_entropy: Tensor | None,
     backend: str,
 ) -> None:
+    softmax = _rows.tempered(squash, scale, temperatures, mask)
     _select.select(backend, rows).logprobs_backward(
-        rows, targets, mask, Softmax(squash, scale), stats, grad, grad_entropy, out
+        rows, targets, mask, softmax, stats, grad, grad_entropy, out
     )
 
 
@@ -149,6 +154,7 @@ def _gradient(
     logits: Tensor,
     targets: Tensor,
     mask: Tensor,
+    temperatures: Tensor | None,
     squash: float,
     scale: float,
     stats: Tensor,
@@ -158,7 +164,9 @@ def _gradient(
 ) -> Tensor:
     out = allocate_gradient(logits)
     rows = _rows.as_3d(logits), _rows.as_3d(out)
-    _fill_gradient(*rows, targets, mask, squash, scale, stats, grad, grad_entropy, backend)
+    _fill_gradient(
+        *rows, targets, mask, temperatures, squash, scale, stats, grad, grad_entropy, backend
+    )
     return out
 
 

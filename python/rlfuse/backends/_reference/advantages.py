@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rlfuse.backends._interface import Baseline, GaeInputs, Groups
-from rlfuse.backends._segments import Segments, Sequences
+from rlfuse.backends._segments import Segments, Sequences, grand_total, row_sums
 
 
 class Moments(NamedTuple):
@@ -69,3 +69,19 @@ def gae(inputs: GaeInputs, gamma: float, lam: float, advantages: Tensor, returns
     carry = _scan_backwards(gain, bootstrap + gamma * lam * delta)
     advantages.copy_(sequences.read(delta + torch.where(cut, 0, pad(carry, (0, 1))[:, 1:])))
     returns.copy_(advantages + values)
+
+
+def whiten(values: Tensor, mask: Tensor | None, eps: float, out: Tensor) -> None:
+    sequences = Sequences(values, mask, None)
+    x, live = sequences.read(values), sequences.live
+
+    def total(y: Tensor) -> Tensor:
+        return grand_total(row_sums(y))
+
+    ones = live.to(x.dtype)
+    count = total(ones)
+    # The second pass takes out the first mean's rounding error, which leaves equal values at 0.
+    for _ in range(2):
+        x.addcmul_(ones, -total(x) / count)
+    variance = total(x * x) / (count - 1).clamp(min=1) + eps
+    out.copy_(torch.where(live, x * torch.where(variance == 0, 0, variance.rsqrt()), 0))

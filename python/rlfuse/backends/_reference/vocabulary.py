@@ -7,22 +7,33 @@ from rlfuse.backends._interface import Softmax
 from rlfuse.backends._segments import row_sums
 
 
-def _squashed(logits: Tensor, squash: float, dtype: torch.dtype) -> Tensor:
-    x = logits.flatten(0, 1).to(dtype)
+def squashed(x: Tensor, squash: float) -> Tensor:
     return torch.where(x == -torch.inf, x, torch.tanh(squash * x)) if squash else x
 
 
-def _normaliser(y: Tensor, scale: float) -> Tensor:
+def _rows(logits: Tensor, stats: Tensor) -> Tensor:
+    return logits.flatten(0, 1).to(stats.dtype)
+
+
+def _column(scale: float | Tensor) -> float | Tensor:
+    return scale[:, None] if isinstance(scale, Tensor) else scale
+
+
+def _normaliser(y: Tensor, scale: float | Tensor) -> Tensor:
     """`[N, 2]`: max and log-sum. Kept apart, so that large logits cost no precision."""
     top = y.amax(1, keepdim=True).clamp(min=torch.finfo(y.dtype).min)
-    return torch.cat([top, row_sums(((y - top) * scale).exp()).log()[:, None]], 1)
+    return torch.cat([top, row_sums(((y - top) * _column(scale)).exp()).log()[:, None]], 1)
 
 
-def _log_softmax(y: Tensor, scale: float, normaliser: Tensor) -> Tensor:
-    return (y - normaliser[:, :1]) * scale - normaliser[:, 1:2]
+def _log_softmax(y: Tensor, scale: float | Tensor, normaliser: Tensor) -> Tensor:
+    return (y - normaliser[:, :1]) * _column(scale) - normaliser[:, 1:2]
 
 
-def _weighted(p: Tensor, x: Tensor) -> Tensor:
+def probabilities(logits: Tensor, softmax: Softmax, stats: Tensor) -> Tensor:
+    return _log_softmax(squashed(_rows(logits, stats), softmax.squash), softmax.scale, stats).exp()
+
+
+def weighted(p: Tensor, x: Tensor) -> Tensor:
     """p x, where 0 times infinity is 0."""
     return torch.where(p == 0, 0, p * x)
 
@@ -36,7 +47,7 @@ def logprobs_forward(
     entropy: Tensor | None,
     stats: Tensor,
 ) -> None:
-    y = _squashed(logits, softmax.squash, stats.dtype)
+    y = squashed(_rows(logits, stats), softmax.squash)
     stats.zero_()
     stats[:, :2] = _normaliser(y, softmax.scale)
     log_p = _log_softmax(y, softmax.scale, stats)
@@ -44,7 +55,7 @@ def logprobs_forward(
     picked = log_p.gather(1, inside[:, None])[:, 0]
     logprobs.copy_(torch.where(mask, torch.where(inside == targets, picked, torch.nan), 0))
     if entropy is not None:
-        entropy.copy_(torch.where(mask, -row_sums(_weighted(log_p.exp(), log_p)), 0))
+        entropy.copy_(torch.where(mask, -row_sums(weighted(log_p.exp(), log_p)), 0))
         stats[:, 2] = entropy
     stats.masked_fill_(~mask[:, None], 0)
 
@@ -60,18 +71,19 @@ def logprobs_backward(
     out: Tensor,
 ) -> None:
     """dz = g_l (onehot - p) - g_H p (log p + H), then the chain rule through the softcap."""
-    y = _squashed(logits, softmax.squash, stats.dtype)
+    y = squashed(_rows(logits, stats), softmax.squash)
     log_p = _log_softmax(y, softmax.scale, stats)
     p = log_p.exp()
     onehot = torch.arange(y.shape[1], device=y.device) == targets[:, None]
     grad = grad_logprobs[:, None] * (onehot.to(p.dtype) - p)
     used = grad_logprobs != 0
     if grad_entropy is not None:
-        grad -= grad_entropy[:, None] * _weighted(p, log_p + stats[:, 2:])
+        grad -= grad_entropy[:, None] * weighted(p, log_p + stats[:, 2:])
         used |= grad_entropy != 0
     if softmax.squash:
         grad *= softmax.squash * (1 - y * y).clamp(min=0)
-    out.copy_(torch.where((mask & used)[:, None], grad * softmax.scale, 0).view(out.shape))
+    grad *= _column(softmax.scale)
+    out.copy_(torch.where((mask & used)[:, None], grad, 0).view(out.shape))
 
 
 def _kl_terms(x: Tensor, y: Tensor, scale: float, stats: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,9 +94,9 @@ def _kl_terms(x: Tensor, y: Tensor, scale: float, stats: Tensor) -> tuple[Tensor
 def full_kl_forward(
     logits: Tensor, ref: Tensor, mask: Tensor, scale: float, kl: Tensor, stats: Tensor
 ) -> None:
-    x, y = _squashed(logits, 0, stats.dtype), _squashed(ref, 0, stats.dtype)
+    x, y = _rows(logits, stats), _rows(ref, stats)
     stats[:, :2], stats[:, 2:4] = _normaliser(x, scale), _normaliser(y, scale)
-    stats[:, 4] = row_sums(_weighted(*_kl_terms(x, y, scale, stats)))
+    stats[:, 4] = row_sums(weighted(*_kl_terms(x, y, scale, stats)))
     stats.masked_fill_(~mask[:, None], 0)
     kl.copy_(stats[:, 4])
 
@@ -99,7 +111,7 @@ def full_kl_backward(
     out: Tensor,
 ) -> None:
     """dz = g p (log p - log q - KL)."""
-    x, y = _squashed(logits, 0, stats.dtype), _squashed(ref, 0, stats.dtype)
+    x, y = _rows(logits, stats), _rows(ref, stats)
     p, log_ratio = _kl_terms(x, y, scale, stats)
-    slope = _weighted(p, log_ratio - stats[:, 4:]) * (grad * scale)[:, None]
+    slope = weighted(p, log_ratio - stats[:, 4:]) * (grad * scale)[:, None]
     out.copy_(torch.where((mask & (grad != 0))[:, None], slope, 0).view(out.shape))
