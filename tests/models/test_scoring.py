@@ -9,7 +9,9 @@ from transformers import LlamaForCausalLM
 
 import rlfuse
 from rlfuse.models import completion_mask, policy_loss, score
+from support.host_batches import assert_sampled
 from support.tiny_models import (
+    VOCAB,
     assert_same_gradients,
     gradients,
     grouped_batch,
@@ -80,6 +82,68 @@ def test_per_token_inputs_line_up_and_options_reach_the_op():
     torch.testing.assert_close(actual.loss, expected.loss)
     torch.testing.assert_close(actual.logprobs, logprobs)
     assert_same_gradients(gradients(model, actual.loss), gradients(model, expected.loss))
+
+
+@pytest.fixture(params=["plain", "groups", "checkpointed"])
+def setting(request):
+    """A model with a softcap, and the keywords of a left-padded batch."""
+    model = tiny_model("gemma2")
+    ids, masks, groups, advantages = grouped_batch()
+    if request.param == "checkpointed":
+        model.train().gradient_checkpointing_enable()
+    return model, ids, masks, groups if request.param == "groups" else None, advantages
+
+
+def test_sets_and_temperatures_line_up_with_the_tokens(setting):
+    model, ids, masks, groups, advantages = setting
+    live = masks["loss_mask"]
+    temperature = (0.5 + torch.rand(ids.shape)) * live
+    kept = (torch.rand(*ids.shape, VOCAB) < 0.05).scatter(-1, ids[..., None], True)
+    kept[:, -4] = False  # an empty set is the whole vocabulary
+    padded = torch.where(kept, torch.arange(VOCAB), -1)
+    ragged = padded[kept], torch.nn.functional.pad(kept.sum(-1).flatten().cumsum(0), (1, 0))
+
+    logits = model(ids, attention_mask=masks["attention_mask"]).logits.roll(1, 1)[live]
+    left_out = (~kept & kept.any(-1, keepdim=True))[live]
+    logits = (logits / temperature[live][:, None]).masked_fill(left_out, -torch.inf)
+    expected = torch.distributions.Categorical(logits=logits)
+    logprobs = expected.log_prob(ids[live])
+    exact = gradients(model, -(advantages.expand_as(ids)[live] * logprobs).mean())
+
+    options = {**masks, "groups": groups, "temperature": temperature}
+    for support in (padded, ragged):
+        scores = score(model, ids, **options, support=support, entropy=True)
+        torch.testing.assert_close(scores.logprobs[live], logprobs)
+        torch.testing.assert_close(scores.entropy[live], expected.entropy())
+        by_scores = -(advantages * scores.logprobs)[live].mean()
+        fused = policy_loss(model, ids, None, advantages, **options, support=support).loss
+        for loss in (by_scores, fused):
+            assert_same_gradients(gradients(model, loss), exact)
+
+
+@pytest.mark.parametrize("fused", [False, True], ids=["score", "policy_loss"])
+def test_a_sampled_gradient_is_unbiased_and_a_seed_repeats_it(setting, fused):
+    model, ids, masks, groups, advantages = setting
+    logprobs, _ = own_scores(model, ids, **masks)
+    options = {**masks, "groups": groups, "sample_below": 0.5}
+
+    def draw():
+        if fused:
+            out = policy_loss(model, ids, None, advantages, **options)
+            loss = out.loss
+        else:
+            out = score(model, ids, **options)
+            loss = -(advantages * out.logprobs)[out.mask].mean()
+        torch.testing.assert_close(out.logprobs, logprobs)
+        return gradients(model, loss)
+
+    def seeded():
+        torch.manual_seed(1)
+        return draw(), torch.rand(())
+
+    # The first call finds the softcap, and runs the model twice.
+    torch.testing.assert_close(seeded(), seeded(), rtol=0, atol=0)
+    assert_sampled(draw, own_gradients(model, ids, masks, advantages))
 
 
 def test_without_masks_every_token_but_the_first_is_scored():

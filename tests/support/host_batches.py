@@ -40,3 +40,16 @@ def assert_same(ours, theirs, context=None):
     torch.testing.assert_close(
         ours, theirs, rtol=2e-5, atol=2e-6, check_dtype=False, msg=lambda m: f"{m}\n{context}"
     )
+
+
+def assert_sampled(draw, exact, draws=12):
+    """Each `draw()` differs from the `exact` gradients, and the draws' mean is far closer."""
+
+    def flat(gradients):
+        tensors = gradients.values() if isinstance(gradients, dict) else gradients
+        return torch.cat([x.flatten() for x in tensors])
+
+    torch.manual_seed(0)
+    errors = torch.stack([flat(draw()) - flat(exact) for _ in range(draws)])
+    assert errors.norm(dim=1).min() > 1e-2 * flat(exact).norm()
+    assert errors.mean(0).norm() < 1.6 * errors.norm(dim=1).mean() / draws**0.5

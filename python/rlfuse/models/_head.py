@@ -7,9 +7,11 @@ the head and of the model, since DDP and FSDP2 hang their backward hooks on thos
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 
 from rlfuse.models._logit_transform import LogitTransform, fit_transform, make_probe
@@ -30,6 +32,11 @@ class Head:
     logit_scale: float
     softcap: float | None
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """As the linear ops take them."""
+        return {"bias": self.bias, "logit_scale": self.logit_scale, "softcap": self.softcap}
+
 
 def forward_with_head(
     model: nn.Module, lm: Any, inputs: dict[str, Any], op: Callable[[Tensor, Head], Result]
@@ -37,9 +44,10 @@ def forward_with_head(
     """Return `op(hidden states, head)` from inside `model(**inputs)`.
 
     Every call checks the model's logit transform. The first call on a model that has one finds it,
-    and runs again.
+    and runs again on the same random numbers.
     """
     transform = _transforms.get(lm, LogitTransform())
+    rewind = _remember_generator(inputs["input_ids"].device)
     for _ in range(2):
         result, probe, seen = _forward(model, lm, inputs, op, transform)
         if transform.explains(probe, seen):
@@ -50,11 +58,20 @@ def forward_with_head(
         if fitted is None:
             break
         transform = fitted
+        rewind()
     raise ValueError(
         f"{type(lm).__name__} changes its logits after the head by more than a scale and a "
         "softcap, which the fused head can't follow. Pass the model's own logits to "
         "rlfuse.token_logprobs instead."
     )
+
+
+def _remember_generator(device: torch.device) -> Callable[[], None]:
+    """Return a function that puts `device`'s generator back to where it is now."""
+    if device.type == "cpu":
+        return partial(torch.set_rng_state, torch.get_rng_state())
+    module = torch.get_device_module(device)
+    return partial(module.set_rng_state, module.get_rng_state(device), device)
 
 
 def _forward(

@@ -22,15 +22,20 @@ def score(
     *,
     attention_mask: Tensor | None = None,
     loss_mask: Tensor | None = None,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     entropy: bool = False,
     groups: Groups | None = None,
+    sample_below: float | None = None,
+    support: Tensor | tuple[Tensor, Tensor] | None = None,
 ) -> TokenScores:
     """Return the log-prob that `model` gives each token of `input_ids`, `[B, T]`.
 
     Position t holds the score of token t. Padding (on either side), each row's first token and
     positions outside `loss_mask` hold 0. With `groups` (an id per row, or the number of consecutive
     rows in a group) the tokens with which all of a group's rows begin are computed once.
+
+    `sample_below`, `support` and `temperature` are those of `linear_logprobs`, with `input_ids` as
+    the targets: position t has the set and the temperature with which token t was drawn.
     """
 
     def op(hidden: Tensor, head: Head, live: Tensor) -> TokenScores:
@@ -39,14 +44,14 @@ def score(
             head.weight,
             input_ids,
             live,
-            bias=head.bias,
-            logit_scale=head.logit_scale,
-            softcap=head.softcap,
+            **head.options,
             temperature=temperature,
             entropy=entropy,
+            sample_below=sample_below,
+            support=support,
         )
 
-    return _run(model, input_ids, attention_mask, loss_mask, groups, op)
+    return run_head(model, input_ids, attention_mask, loss_mask, groups, op)
 
 
 def policy_loss(
@@ -62,8 +67,9 @@ def policy_loss(
 ) -> Loss:
     """Return `rlfuse.linear_policy_loss` of `model` on the tokens of `input_ids` in `loss_mask`.
 
-    Per-token tensors are `[B, T]`, aligned with `input_ids` as `score` returns them. `options` are
-    those of `linear_policy_loss`, less `bias`, `logit_scale` and `softcap`, which the model gives.
+    Per-token tensors, `support` and `temperature` among them, are aligned with `input_ids` as in
+    `score`. `options` are those of `linear_policy_loss`, less `bias`, `logit_scale` and `softcap`,
+    which the model gives.
     """
     for name in ("bias", "logit_scale", "softcap"):
         if name in options:
@@ -79,16 +85,14 @@ def policy_loss(
             old_logprobs,
             advantages,
             live,
-            bias=head.bias,
-            logit_scale=head.logit_scale,
-            softcap=head.softcap,
+            **head.options,
             **options,
         )
 
-    return _run(model, input_ids, attention_mask, loss_mask, groups, op)
+    return run_head(model, input_ids, attention_mask, loss_mask, groups, op)
 
 
-def _run(
+def run_head(
     model: nn.Module,
     input_ids: Tensor,
     attention_mask: Tensor | None,
@@ -96,6 +100,7 @@ def _run(
     groups: Groups | None,
     op: Callable[[Tensor, Head, Tensor], Result],
 ) -> Result:
+    """Return `op(hidden, head, live)`, where `hidden[b, t]` predicts `input_ids[b, t]`."""
     lm = causal_lm(model)
     layout, live = lay_out(model, input_ids, attention_mask, loss_mask, groups)
 
