@@ -1,6 +1,7 @@
 """The real loop, learner, proxy and agents around a tiny model, without Ray."""
 
 import json
+import math
 import os
 import socket
 from multiprocessing import AuthenticationError
@@ -70,6 +71,21 @@ def test_the_learner_scores_the_tokens_that_the_agents_were_given(train, algorit
     attempts = run.steps[0].rollouts.attempts
     assert [one.group for one in attempts] == [0] * 4 + [1] * 4
     assert all(json.loads(one.prompt)["text"] == one.transcript[0]["content"] for one in attempts)
+
+
+def test_the_kept_sets_reach_the_learner_and_not_the_agent(train):
+    def agent(task, resources):
+        url = f"{resources['main_llm'].endpoint}/chat/completions"
+        asked = {"messages": [{"role": "user", "content": "hi"}], "n": 2, "return_token_ids": True}
+        assert "support" not in post(url, asked).text
+        return team(task, resources)
+
+    keys = {"rollout.top_k": 3, "rollout.replay_support": True, "train.steps": 1}
+    [metrics] = train(agent, keys).metrics
+    assert metrics["logprob_gap"] < 1e-4
+    assert 0 < metrics["entropy"] <= math.log(3)
+    assert metrics["agent/segments"] < metrics["agent/calls"] == 5
+    assert metrics["answer/errors"] == 0
 
 
 def test_a_seed_repeats_a_run_and_only_chosen_sub_agents_train(train):

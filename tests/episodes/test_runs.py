@@ -1,5 +1,6 @@
 """Episodes in the real loop, with a tiny model."""
 
+import math
 import re
 import subprocess
 import sys
@@ -72,6 +73,14 @@ def test_the_learners_logprobs_equal_the_samplers(settings, gym, tmp_path, templ
         rendered = tokenizer.apply_chat_template(list(one.transcript), tokenize=False)
         assert (":said " in rendered) == (template == REWRITING)
         assert ":said " not in tokenizer.decode(segment.tokens)
+
+
+def test_the_learner_replays_the_sets_that_the_sampler_kept(settings, gym):
+    keys = {**settings, **gym, "rollout.top_k": 3, "rollout.replay_support": True}
+    (step,) = run_here(make_job(keys, train_data=ROWS)).metrics
+    assert step["logprob_gap"] < 1e-4
+    assert 0 < step["entropy"] <= math.log(3)
+    assert step["grad_norm"] > 0
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)

@@ -1,8 +1,10 @@
 """Against a real vLLM. `make test-slow` runs these in an environment that has one."""
 
 import ipaddress
+import math
 from contextlib import closing
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +18,14 @@ from rlfuse.rollout._records import Prompt, Sampling
 from rlfuse.train import fit
 from support.lessons import learner_of, single_turns
 from support.runs import digit_task, metrics_of, survivors, training
-from support.tiny_models import VOCAB, own_scores, save_checkpoint, tiny_model
+from support.tiny_models import (
+    VOCAB,
+    assert_replayable,
+    narrowed,
+    own_scores,
+    save_checkpoint,
+    tiny_model,
+)
 
 pytestmark = [
     pytest.mark.slow,
@@ -55,7 +64,7 @@ def path(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine(path):
-    config = RolloutConfig(engine="vllm", gpu_memory_utilization=0.1)
+    config = RolloutConfig(engine="vllm", gpu_memory_utilization=0.1, replay_support=True)
     with closing(make_sampler(ModelConfig(path=path), config, device="cpu")) as sampler:
         yield sampler
 
@@ -94,19 +103,75 @@ def test_logprobs_are_after_temperature_and_before_top_p(sampler, temperature, t
     assert gap(policy(), answered, temperature or 1.0) < CLOSE
 
 
-@pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.5, 0.6), (0, 1.0)])
-def test_tokens_follow_the_model_and_not_the_checkpoints_defaults(sampler, temperature, top_p):
+@pytest.mark.parametrize(
+    ("temperature", "narrowing", "with_support"),
+    [
+        (1.0, {}, False),
+        (0.5, {"top_p": 0.6}, False),
+        (1.0, {"top_k": 9, "top_p": 0.6}, False),
+        (1.0, {"top_k": 9, "top_p": 0.6}, True),
+        (0, {}, False),
+        (0, {"top_p": 0.6}, True),
+    ],
+)
+def test_tokens_follow_the_model_and_not_the_checkpoints_defaults(
+    sampler, temperature, narrowing, with_support
+):
     count = 600 if temperature else 2
     logits = policy()(torch.tensor([[5, 6]])).logits[0, -1].detach()
-    probs = torch.softmax(logits / (temperature or 1e-4), -1)
-    probs = probs * (torch.stack([probs[probs > p].sum() for p in probs]) < top_p)
-    expected = count * probs / probs.sum()
+    expected = count * narrowed(logits / (temperature or 1e-4), **narrowing)
 
-    options = {"max_new_tokens": 1, "temperature": temperature, "top_p": top_p}
+    options = {"max_new_tokens": 1, "temperature": temperature, "with_support": with_support}
+    options |= narrowing
     drawn = [one.tokens[0] for _, one in answers(sampler, [Prompt([5, 6], count, 0)], **options)]
     seen = torch.bincount(torch.tensor(drawn), minlength=VOCAB)
     assert not seen[expected == 0].any()
     assert ((seen - expected).abs() <= 4 * expected.sqrt() + 2).all()
+
+
+@pytest.mark.parametrize("narrowing", [{"top_p": 0.6}, {"top_k": 20, "top_p": 0.8}], ids=str)
+def test_each_answer_gets_its_own_kept_sets(sampler, narrowing, monkeypatch):
+    """More answers than fit in a batch, with more prompt tokens than fit in a step."""
+    parameters = sampler._parameters  # On a CPU, vLLM can't split the prompt of a seeded request.
+    monkeypatch.setattr(sampler, "_parameters", lambda how, _, n: parameters(how, None, n))
+    random, model = np.random.default_rng(0), policy()
+    prompts = [Prompt(random.integers(4, VOCAB, 100 + n).tolist(), 2, n) for n in range(48)]
+    step = sampler._llm.llm_engine.vllm_config.scheduler_config.max_num_batched_tokens
+    assert sum(len(prompt.tokens) for prompt in prompts) > step
+    answered = answers(sampler, prompts, temperature=1.3, with_support=True, **narrowing)
+    assert len({len(one.tokens) for _, one in answered}) > 2
+    for prompt, one in answered:
+        assert_replayable(model, prompt, one, 1.3, **narrowing)
+
+
+def test_kept_sets_are_recorded_through_the_v2_runners_interface(engine):
+    """That runner needs Triton, so this makes its calls."""
+    from vllm import SamplingParams
+    from vllm.v1.worker.gpu.sample.logits_processor import build_custom_logits_processors
+
+    from rlfuse.rollout._vllm._support import Recorder
+
+    unused = ("device", "max_num_reqs", "vocab_size", "all_token_ids", "prompt_len", "total_len")
+    prefill = SimpleNamespace(np=np.array([3, 3, 5]))
+    states = SimpleNamespace(prefill_len=prefill, **dict.fromkeys(unused))
+    (recorder,) = build_custom_logits_processors(None, states, False, [Recorder])
+    assert recorder.add_request(2, SamplingParams(extra_args={"answer": 0}))
+    assert recorder.add_request(0, SamplingParams(extra_args={"answer": 1}))
+    assert not recorder.add_request(1, SamplingParams())
+
+    def step(slots, positions):
+        """Each row keeps the id that is its number."""
+        context = SimpleNamespace(idx_mapping_np=np.array(slots), pos=torch.tensor(positions))
+        recorder.apply(torch.full((len(slots), 4), -math.inf).fill_diagonal_(0), context)
+
+    step([1, 0, 2], [2, 2, 4])
+    step([2, 0], [5, 3])
+    prefill.np[0] = 5  # preempted, and now halfway through its tokens again
+    step([0], [2])
+    first, second = Recorder.take([range(5, 7), range(3, 5)])
+    assert (first.ids.tolist(), second.ids.tolist()) == ([2, 0], [1, 1])
+    with pytest.raises(ValueError, match="without calling its logits processors"):
+        Recorder.take([range(5, 7)])
 
 
 def test_every_end_id_ends_an_answer(sampler):
@@ -203,6 +268,7 @@ def test_a_run_on_ray_with_sharded_experts(tmp_path):
 
 def test_a_tensor_parallel_worker_follows_sharded_adapters_and_dies_whole(tmp_path, path):
     keys = {"rollout.tensor_parallel_size": 2, "model.lora_rank": 4, "train.steps": 10_000}
+    keys |= {"rollout.replay_support": True}
     with training(two_learners(tmp_path, path) | keys, tmp_path / "log") as run:
         run.until(lambda: any(map(_has_vllm_workers, run.actors("Worker"))))
         run.until(lambda: len(metrics_of(tmp_path / "run")) >= 4)

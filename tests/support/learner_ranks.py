@@ -12,6 +12,7 @@ from support.lessons import (
     episodes,
     group,
     learner_of,
+    replayed,
     watch_steps,
     weights_of,
 )
@@ -54,7 +55,7 @@ def train(learner):
     critic = getattr(learner._algorithm, "_critic", None)
     watched = [watch_steps(network) for network in (learner._policy, critic) if network]
     # The last batch has one row: it leaves some ranks, or under GRPO all of them, with none.
-    updates = [asdict(learner.update(groups)) for groups in (episodes(), episodes(), [group(1)])]
+    updates = [asdict(learner.update(groups)) for groups in (episodes(), replayed(), [group(1)])]
     return {
         "updates": updates,
         "gradients": [step.gradients for steps in watched for step in steps],
@@ -92,7 +93,16 @@ def poisoned(folder, rank):
     return asdict(update)
 
 
+def repeat_sampled(folder):
+    """Each rank draws for its own rows. In the second batch, some rank has only blank passes."""
+    keys = {"sample_below": 0.5, "entropy_coef": 0.1}
+    first, second = (learner_of(folder / "model", **keys) for _ in range(2))
+    for groups in (episodes(), [group(1)]):
+        assert first.update(groups) == second.update(groups)
+
+
 def main(rank, folder):
+    repeat_sampled(folder)
     extras = {"poisoned": poisoned(folder, rank)}
     for case in cases_for(dist.get_world_size()):
         learner = make(folder, case)

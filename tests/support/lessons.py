@@ -1,26 +1,30 @@
 """Learners of a tiny model, batches for them, and their losses in plain float64 torch."""
 
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from rlfuse.data import Task
-from rlfuse.rollout._records import Group, Segment, Trajectory
+from rlfuse.rollout._records import Group, Segment, Support, Trajectory
 from rlfuse.train._language._config import Config
 from rlfuse.train._learning._learner import PolicyLearner
 from support import oracle
+from support.tiny_models import VOCAB, support_mask
 
 PROMPT = (5, 6, 7)
 TEMPERATURE = 0.7
 
 
 def config_of(path, **keys):
-    """Keys go without their section."""
+    """Keys go without their section. The gradient is exact unless they ask for a sample."""
     config = Config()
     sections = config.algorithm, config.model, config.train, config.rollout, config.run
-    for key, value in {"path": str(path), "temperature": TEMPERATURE, **keys}.items():
+    usual = {"path": str(path), "temperature": TEMPERATURE, "sample_below": None}
+    for key, value in (usual | keys).items():
         setattr(next(section for section in sections if hasattr(section, key)), key, value)
     config.algorithm.resolve()
     return config
@@ -71,6 +75,25 @@ def episodes():
     return [agents, group(1, 1, topic="words"), group(0, 1, 0.5, logprob=-7.0), group(3)]
 
 
+def replayed():
+    """`episodes`, with a kept set of 1 to 12 ids for each sampled token but the last group's."""
+    random = np.random.default_rng(0)
+
+    def kept(token, sampled):
+        others = random.integers(VOCAB, size=random.integers(12))
+        return np.union1d(others, [token]).astype(np.int32) if sampled else np.empty(0, np.int32)
+
+    def with_sets(one):
+        segments = [
+            replace(s, support=Support.of(list(map(kept, s.tokens, s.sampled))))
+            for s in one.segments
+        ]
+        return replace(one, segments=tuple(segments))
+
+    *groups, last = episodes()
+    return [*(replace(g, trajectories=tuple(map(with_sets, g.trajectories))) for g in groups), last]
+
+
 def plain_scores(model, groups):
     """A padded row for each trajectory, which holds the sampled tokens of all its segments."""
     logits, rows = by_segment(lambda ids: model(input_ids=ids).logits.double(), groups), []
@@ -107,6 +130,8 @@ def by_segment(forward, groups):
 
 def _segment_scores(logits, one):
     ids = torch.tensor(one.tokens)
+    if one.support:
+        logits = logits.masked_fill(~support_mask(one.support)[1:], -math.inf)
     scores = oracle.token_logprobs(logits, ids[1:], temperature=TEMPERATURE)
     given = (torch.tensor(x).double()[1:] for x in (one.logprobs, one.rewards or [0] * len(ids)))
     return torch.stack([*scores, *given], 1)[torch.tensor(one.sampled[1:])]

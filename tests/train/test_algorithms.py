@@ -17,6 +17,7 @@ from support.lessons import (
     group,
     learner_of,
     plain_scores,
+    replayed,
     single_turns,
     watch_steps,
 )
@@ -157,15 +158,21 @@ def plain_weights(keys, groups, start):
 
 # In one update, and with one segment each, the other objectives differ in nothing that counts.
 SINGLE_TURN_CASES = ("grpo", "dr_grpo", "rloo", "gspo, penalties", "stale", "ppo")
+# Between them: one pass and two, a reference, old log-probs, the entropy and a critic.
+REPLAYED_CASES = ("penalties", "gspo, penalties", "ppo")
 
 
 @pytest.mark.parametrize(
     ("case", "batch"),
-    [*((case, episodes) for case in CASES), *((case, single_turns) for case in SINGLE_TURN_CASES)],
+    [
+        *((case, episodes) for case in CASES),
+        *((case, single_turns) for case in SINGLE_TURN_CASES),
+        *((case, replayed) for case in REPLAYED_CASES),
+    ],
 )
 def test_each_update_has_the_algorithms_gradient(checkpoint, parts, case, batch):
     splitting = {"epochs": 1}
-    if batch is episodes:
+    if batch is not single_turns:
         splitting = {"epochs": 2, "mini_batch_prompts": 2, "micro_batch_tokens": 24}
     keys, objective, estimator, reduction = CASES[case]
     ours, groups = learner_of(checkpoint, lr=1e-3, **keys, **splitting), batch()
@@ -197,7 +204,7 @@ def test_each_update_has_the_algorithms_gradient(checkpoint, parts, case, batch)
         kl = rlfuse.KLPenalty(coef=keys["kl_coef"], estimator=keys.get("kl_estimator", "k3"))
 
     losses = []
-    assert len(steps) == len(parts) == (4 if batch is episodes else 1)
+    assert len(steps) == len(parts) == (1 if batch is single_turns else 4)
     for index, (step, part) in enumerate(zip(steps, parts, strict=True)):
         model, chosen = model_with(step.weights), torch.isin(start.groups, part)[:, None]
         now, live = plain_scores(model, groups), start.live & chosen
@@ -308,7 +315,8 @@ def test_adpo_follows_its_anchor_with_groups_split_across_micro_batches(
     checkpoint, parts, anchor, splitting
 ):
     keys = {"name": "adpo", "tau": 0.5, "micro_batch_tokens": 16, "lr": 1e-4, **anchor, **splitting}
-    ours, groups, mode = learner_of(checkpoint, **keys), episodes(), anchor["anchor_update_mode"]
+    ours, mode = learner_of(checkpoint, **keys), anchor["anchor_update_mode"]
+    groups = replayed() if mode == "ema" else episodes()
     steps, per_lesson = watch_steps(ours._policy), 4 if splitting else 1
     updates = [ours.update(groups) for _ in range(12 // per_lesson)]
     assert updates[0].metrics["adpo/anchor_kl"] == 0

@@ -63,6 +63,20 @@ def test_a_finished_run_goes_on_as_if_it_had_been_longer(settings, tmp_path, alg
     assert models[0] == models[1]
 
 
+def test_a_run_with_sampled_gradients_resumes_with_the_same_draws(settings, tmp_path):
+    def logged(run):
+        return learning(metrics_of(tmp_path / run))
+
+    exact, sampled = {"train.sample_below": 0}, {"train.sample_below": 0.5}
+    train(settings | exact | {"run.dir": tmp_path / "exact"})
+    train(settings | sampled | {"run.dir": tmp_path / "sampled"})
+    train(settings | sampled, stop_at(2))
+    train(settings)
+    assert logged("run") == logged("sampled") != logged("exact")
+    with pytest.raises(ValueError, match=r"holds a run with train\.sample_below=0\.5, not None"):
+        fit(settings | exact)
+
+
 def test_a_second_signal_saves_no_half_done_step_and_a_torn_line_goes(settings, tmp_path):
     train(settings | {"train.checkpoint_every": 2}, stop_at(4, signals=2))
     assert saved_step(tmp_path / "run/checkpoint.pt") == 2

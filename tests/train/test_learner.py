@@ -1,12 +1,15 @@
+import itertools
 import json
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlfuse.rollout._checkpoint import load_model
+from rlfuse.rollout._records import Support
 from rlfuse.train._learning._batches import Row, micro_batch_rows
 from rlfuse.train._learning._ranks import local
 from support.lessons import (
@@ -34,6 +37,7 @@ STATEFUL = {
         "kl_threshold": 1e-6,
         "epochs": 3,
     },
+    "sampled": {"sample_below": 0.5, "epochs": 2, "gradient_checkpointing": True},
     "lora": {"name": "ppo", "lora_rank": 2, "kl_coef": 0.1, "weight_decay": 0.1},
 }
 
@@ -141,7 +145,11 @@ def test_missing_rewards_and_missing_segments_teach_nothing(checkpoint, name):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"logprobs": (0.0,)}, "needs as many"), ({"sampled": (True,) * 4}, "first token")],
+    [
+        ({"logprobs": (0.0,)}, "needs as many"),
+        ({"sampled": (True,) * 4}, "first token"),
+        ({"support": Support.of([np.int32([9])])}, "as many kept sets, got 1"),
+    ],
 )
 def test_a_malformed_segment_is_refused(checkpoint, change, message):
     broken = replace(segment(PROMPT, (9,)), **change)
@@ -216,6 +224,42 @@ def test_keys_that_change_nothing_get_a_note(checkpoint):
     )
     assert renamed.endswith("sets rloo apart, so this is grpo")
     assert not learner_of(checkpoint, clip_high=0.3, epochs=2).update([group(1, 0)]).notes
+
+
+@pytest.mark.parametrize("narrowing", [{"top_p": 0.9}, {"top_k": 5}], ids=str)
+def test_top_p_or_top_k_without_replay_gets_a_note(checkpoint, narrowing):
+    (note,) = learner_of(checkpoint, **narrowing).update([group(1, 0)]).notes
+    assert "so it is biased; rollout.replay_support=true" in note
+    assert not learner_of(checkpoint, replay_support=True, **narrowing).update([group(1, 0)]).notes
+
+
+@pytest.mark.parametrize("name", ["grpo", "gspo", "adpo"])  # GSPO takes two passes here
+def test_sampled_gradients_scatter_around_the_exact_one_with_exact_metrics(checkpoint, name):
+    def first_update(learner):
+        learner.load_state_dict(start | {"seed": next(seeds)})
+        update = learner.update(episodes())
+        return update, torch.cat([x.flatten() for x in steps[learner][-1].gradients.values()])
+
+    exact, sampled = (learner_of(checkpoint, name=name, sample_below=x) for x in (None, 0.5))
+    steps = {learner: watch_steps(learner._policy) for learner in (exact, sampled)}
+    start, seeds = exact.state_dict(), itertools.count()
+    expected, gradient = first_update(exact)
+    updates, draws = zip(*(first_update(sampled) for _ in range(16)), strict=True)
+
+    errors = (torch.stack(draws) - gradient) / gradient.norm()
+    assert errors.norm(dim=1).min() > 0.05
+    assert errors.mean(0).norm() < 0.4 * errors.norm(dim=1).mean()  # 1 / sqrt(16) if unbiased
+    assert updates[0].loss == pytest.approx(expected.loss, abs=1e-5)
+    assert updates[0].metrics == pytest.approx(expected.metrics, abs=1e-5)
+
+
+def test_a_model_that_caps_its_logits_resumes_with_the_same_draws(tmp_path):
+    """The first call of such a model runs its head twice."""
+    path = save_checkpoint(tmp_path, tiny_model("gemma2"))
+    unbroken, resumed = (learner_of(path, sample_below=0.5) for _ in range(2))
+    unbroken.update(single_turns())
+    resumed.load_state_dict(unbroken.state_dict())
+    assert resumed.update(single_turns()) == unbroken.update(single_turns())
 
 
 @pytest.mark.parametrize(("case", "done"), [*((case, 2) for case in STATEFUL), ("ema", 0)])

@@ -21,6 +21,7 @@ class Policy(Network):
     def __init__(self, config: Config, ranks: Ranks) -> None:
         self._tokenizer = load_tokenizer(config.model.path)
         self._temperature = config.rollout.temperature
+        self._sample_below = config.train.sample_below
         self._adapted = config.model.lora_rank > 0
         super().__init__(config, ranks, config.train.lr)
 
@@ -34,7 +35,7 @@ class Policy(Network):
             return self._backward_in_two_passes(batch, terms)
 
         def one_pass(micro: MicroBatch) -> tuple[Tensor, Sequence[Any]]:
-            options = self._inputs(micro) | terms.arguments(micro.take)
+            options = self._inputs(micro, self._sample_below) | terms.arguments(micro.take)
             result = models.policy_loss(self.model, entropy_coef=terms.entropy_coef, **options)
             return result.loss, (result.logprobs, result.entropy)
 
@@ -51,23 +52,25 @@ class Policy(Network):
         slopes = torch.autograd.grad(loss, leaves, materialize_grads=True)
 
         def one_pass(micro: MicroBatch) -> tuple[Tensor, Sequence[Tensor]]:
-            pairs = zip(self._scores(micro), slopes, strict=True)
+            pairs = zip(self._scores(micro, self._sample_below), slopes, strict=True)
             return torch.stack([(x * micro.take(slope)).sum() for x, slope in pairs]).sum(), ()
 
         self.run(batch, one_pass, 0)
         return scores
 
-    def _scores(self, micro: MicroBatch) -> Scores:
-        result = models.score(self.model, entropy=True, **self._inputs(micro))
+    def _scores(self, micro: MicroBatch, sample_below: float | None = None) -> Scores:
+        result = models.score(self.model, entropy=True, **self._inputs(micro, sample_below))
         assert result.entropy is not None
         return Scores(result.logprobs, result.entropy)
 
-    def _inputs(self, micro: MicroBatch) -> dict[str, Any]:
+    def _inputs(self, micro: MicroBatch, sample_below: float | None) -> dict[str, Any]:
         return {
             "input_ids": micro.input_ids,
             "loss_mask": micro.loss_mask,
             "groups": micro.groups,
             "temperature": self._temperature,
+            "sample_below": sample_below,
+            "support": micro.support(),
         }
 
     def changed_weights(self) -> dict[str, Tensor]:
