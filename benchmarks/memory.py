@@ -7,14 +7,22 @@ import json
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from works import linear
-from works.base import ON_GPU
+from works import linear, sparse
+from works.base import ON_GPU, Work
 
-WORK = linear.WORKS["linear"]
+CONTESTANTS = {
+    "rlfuse, exact": linear.fused,
+    "rlfuse, sampled": partial(sparse.policy_loss, sample_below=sparse.THETA),
+    "rlfuse `linear_logprobs`, exact": sparse.logprobs,
+    "rlfuse `linear_logprobs`, sampled": partial(sparse.logprobs, sample_below=sparse.THETA),
+    **linear.peers(),
+}
+WORK = Work("memory", sparse.make_inputs, CONTESTANTS)
 
 
 def _kibibytes(field: str) -> int:
@@ -22,9 +30,9 @@ def _kibibytes(field: str) -> int:
 
 
 def peak_bytes(name: str, times: int) -> int:
-    inputs = linear.make_inputs(rows=times * linear.ROWS)
+    inputs = sparse.make_inputs(rows=times * linear.ROWS)
     # Compilers, imports and BLAS's buffers are not the loss's.
-    WORK.run(name, inputs if times == 1 else linear.make_inputs())
+    WORK.run(name, inputs if times == 1 else sparse.make_inputs())
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -37,9 +45,9 @@ def peak_bytes(name: str, times: int) -> int:
 
 
 def main(results: Path) -> None:
-    names = [name for name in WORK.contestants if not name.startswith("(")]
     rows = []
-    for name, times in [(names[0], 10), *((name, 1) for name in names)]:
+    cases = [(name, 1) for name in CONTESTANTS]
+    for name, times in [*((name, 10) for name in CONTESTANTS if "rlfuse" in name), *cases]:
         command = [sys.executable, __file__, "--one", name, str(times)]
         output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
         if (peak := json.loads(output.splitlines()[-1])) is not None:

@@ -39,7 +39,7 @@ class Race:
             if self.key == "gae":  # verl leaves numbers under the mask.
                 theirs = theirs * self.inputs.mask
             error = (theirs - ours).norm(dtype=torch.float32) / ours.norm(dtype=torch.float32)
-            assert error < (3e-2 if half else 1e-3), f"{name} disagrees with rlfuse"
+            assert error < (3e-2 if half else self.work.tolerance), f"{name} disagrees with rlfuse"
 
     def enter(self, name, benchmark):
         start = time.perf_counter()

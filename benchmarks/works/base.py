@@ -25,6 +25,7 @@ class Work:
     title: str
     make_inputs: Callable[[], SimpleNamespace]
     contestants: dict[str, Contestant]
+    tolerance: float = 1e-3  # of a result or gradient in fp32, by norm
 
     def inputs(self) -> SimpleNamespace:
         torch.manual_seed(0)

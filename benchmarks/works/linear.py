@@ -7,7 +7,17 @@ import torch
 from torch import Tensor
 
 import rlfuse
-from works.base import DEVICE, ON_GPU, Work, clipped_loss, ours, plain, sized, with_one_thread
+from works.base import (
+    DEVICE,
+    ON_GPU,
+    Contestant,
+    Work,
+    clipped_loss,
+    ours,
+    plain,
+    sized,
+    with_one_thread,
+)
 
 ROWS, LENGTH, HIDDEN, VOCABULARY = sized(
     cpu=(8, 128, 576, 49_152), gpu=(8, 512, 4096, 131_072), tiny=(8, 4, 16, 1000)
@@ -16,16 +26,19 @@ DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 
 
 def make_inputs(rows: int = ROWS, dtype: torch.dtype = DTYPE) -> Inputs:
-    """No token is near a clip, so none of the dense work can be skipped."""
     with torch.device(DEVICE):
         hidden = torch.randn(rows, LENGTH, HIDDEN).to(dtype)
         weight = (torch.randn(VOCABULARY, HIDDEN) / HIDDEN**0.5).to(dtype)
-        targets = torch.randint(VOCABULARY, (rows, LENGTH))
-        old = rlfuse.linear_logprobs(hidden, weight, targets).logprobs + 0.02 * torch.randn(
-            rows, LENGTH
-        )
-        x = Inputs(hidden=hidden, weight=weight, targets=targets, old=old)
-        x.advantages, x.mask = torch.randn(rows, 1) + 0.5, torch.ones(rows, LENGTH)
+        return with_advantages(hidden, weight, torch.randint(VOCABULARY, (rows, LENGTH)))
+
+
+def with_advantages(hidden: Tensor, weight: Tensor, targets: Tensor) -> Inputs:
+    """No token is near a clip, so no row's work can be skipped."""
+    x = Inputs(hidden=hidden, weight=weight, targets=targets)
+    x.old = rlfuse.linear_logprobs(hidden, weight, targets).logprobs + 0.02 * torch.randn(
+        targets.shape
+    )
+    x.advantages, x.mask = torch.randn(len(targets), 1) + 0.5, torch.ones(targets.shape)
     x.leaves = [hidden.requires_grad_(), weight.requires_grad_()]
     return x
 
@@ -73,6 +86,16 @@ def liger_scaled(x: Inputs) -> Tensor:
     )
 
 
+def peers() -> dict[str, Contestant]:
+    return {
+        **plain(formula),
+        **{f"verl, chunk {n}": partial(verl, n) for n in (128, 512, 2048)},
+        **{f"TRL, chunk {n}": partial(trl, n) for n in (1024, 4096, 32_768)},
+        **{f"Liger, chunk {n}": partial(liger, n) for n in (1, 8)},
+        "Liger, scaled cross entropy": liger_scaled,
+    }
+
+
 @cache
 def _buffers() -> list[Tensor]:
     shapes = (ROWS * LENGTH, VOCABULARY), (ROWS * LENGTH, HIDDEN), (VOCABULARY, HIDDEN)
@@ -111,16 +134,12 @@ VARIANTS = [
 ]
 WORKS = {
     "linear": Work(
-        f"`linear_policy_loss`, {ROWS} x {LENGTH} tokens, H {HIDDEN:,}, V {VOCABULARY:,}, "
-        + ("bf16" if ON_GPU else "fp32"),
+        f"`linear_policy_loss`, exact gradient, random {ROWS * LENGTH:,} x {HIDDEN:,} x "
+        f"{VOCABULARY:,}, " + ("bf16" if ON_GPU else "fp32"),
         make_inputs,
         {
             **ours(fused),
-            **plain(formula),
-            **{f"verl, chunk {n}": partial(verl, n) for n in (128, 512, 2048)},
-            **{f"TRL, chunk {n}": partial(trl, n) for n in (1024, 4096, 32_768)},
-            **{f"Liger, chunk {n}": partial(liger, n) for n in (1, 8)},
-            "Liger, scaled cross entropy": liger_scaled,
+            **peers(),
             "(three matmuls)": three_matmuls,
             **{f"({name})": partial(variant, name) for name in VARIANTS},
             **with_one_thread(fused),
