@@ -6,6 +6,7 @@ import pytest
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ.pop("RLFUSE_VERL_PATCH", None)
+os.environ.pop("RLFUSE_SAMPLE_BELOW", None)
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss as Original
 
 import rlfuse
 from rlfuse.integrations.liger import LigerFusedLinearGRPOLoss
-from support.host_batches import assert_same, grid, poisoned, token_batch
+from support.host_batches import assert_same, assert_sampled, grid, poisoned, token_batch
 
 CLIPPED = ["grpo", "bnpo", "dr_grpo", "dapo", "luspo"]
 KINDS = [
@@ -19,11 +19,11 @@ KINDS = [
 PENALTIES = [{"beta": 0.0}, *grid(beta=[0.3], use_bias_correction_kl=[False, True])]
 
 
-def make_inputs(padded=True):
+def make_inputs(padded=True, vocabulary=37):
     b, generator = token_batch(), torch.Generator().manual_seed(1)
-    shapes = {"_input": (8, 9, 16), "lin_weight": (37, 16), "bias": (37,)}
+    shapes = {"_input": (8, 9, 16), "lin_weight": (vocabulary, 16), "bias": (vocabulary,)}
     inputs = {name: 0.5 * torch.randn(s, generator=generator) for name, s in shapes.items()}
-    targets = torch.randint(37, (8, 9), generator=generator)
+    targets = torch.randint(vocabulary, (8, 9), generator=generator)
     hidden, weight, bias = inputs.values()
     logprobs = rlfuse.linear_logprobs(hidden, weight, targets, bias=bias, temperature=0.8).logprobs
     return inputs | {
@@ -86,7 +86,21 @@ def test_same_arguments(method):
         [(p.name, p.default) for p in inspect.signature(getattr(cls, method)).parameters.values()]
         for cls in (LigerFusedLinearGRPOLoss, Original)
     )
-    assert ours == theirs
+    assert ours == theirs + [("sample_below", None)] * (method == "__init__")
+
+
+@pytest.mark.parametrize("level", ["token", "sequence"])
+def test_sample_below_changes_only_the_gradient(level):
+    inputs = make_inputs(vocabulary=256)
+    options = {"importance_sampling_level": level, "use_bias_correction_kl": True}
+    exact = run(Original, options, inputs)
+
+    def draw():
+        ours = run(LigerFusedLinearGRPOLoss, options | {"sample_below": 0.25}, inputs)
+        assert_same(ours[:2], exact[:2])
+        return ours[2]
+
+    assert_sampled(draw, exact[2])
 
 
 @pytest.mark.parametrize("loss_type", ["dapo", "luspo", "vespo"])
@@ -115,6 +129,7 @@ def test_chunk_size_is_reported_as_unused():
         ({"loss_type": "ppo"}, {}, "loss_type must be one of"),
         ({"loss_type": "dr_grpo"}, {}, "max_completion_length"),
         ({"loss_type": "sapo", "importance_sampling_level": "sequence"}, {}, "must be 'token'"),
+        ({"sample_below": 2}, {}, "sample_below must be at most 1"),
         ({"delta": 0}, {}, "delta must be above 0"),
         ({}, {"ref_per_token_logps": None}, "use_ref_model needs"),
         ({}, {"vllm_is_ratio": torch.ones(3)}, "vllm_is_ratio must be"),

@@ -8,9 +8,9 @@ import pytest
 import torch
 import trl
 
-from rlfuse.integrations.trl import GRPOTrainer, _host
+from rlfuse.integrations.trl import GRPOTrainer, _batch, _host
 from rlfuse.ops import _linear_policy_loss
-from support.host_batches import assert_same, grid, poisoned, token_batch
+from support.host_batches import assert_same, assert_sampled, grid, poisoned, token_batch
 from support.tiny_models import (
     VOCAB,
     assert_same_gradients,
@@ -25,6 +25,7 @@ from support.trl_runs import make_trainer
 LEVELS = ["token", "sequence"]
 TYPES = ["grpo", "bnpo", "dr_grpo", "dapo", "luspo", "cispo", "sapo", "vespo"]
 VLLM_MODES = ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
+ENTROPY_BONUS = {"entropy_coef": 0.2, "_entropy_bonus_enabled": True}
 OFF_DEFAULT = {
     "epsilon": 0.1,
     "epsilon_high": 0.15,
@@ -160,19 +161,116 @@ def test_the_default_loss_runs_inside_the_head(trainers, inputs, use_vllm):
     [
         ({"top_entropy_quantile": 0.55}, "top_entropy_quantile"),
         ({"off_policy_mask_threshold": 0.01}, "off_policy_mask_threshold"),
-        ({"entropy_coef": 0.2, "_entropy_bonus_enabled": True}, "entropy_coef"),
-        ({}, "sampling_mask"),
+        (ENTROPY_BONUS, "entropy_coef"),
     ],
 )
 def test_what_is_not_fused_runs_trl_and_says_so_once(trainers, inputs, options, reason):
-    if reason == "sampling_mask":
-        ids = inputs["completion_ids"]
-        inputs = inputs | {"sampling_mask": torch.stack([ids, ids - 1, ids - 2], -1)}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
             assert_agrees(trainers, inputs, **options)
     assert sum(f"can't fuse {reason}" in str(w.message) for w in caught) == 1
+
+
+@pytest.fixture(scope="module")
+def masked(trainers, inputs):
+    """Sets of many sizes: some repeat an id, and some are empty."""
+    generator, ids = torch.Generator().manual_seed(1), inputs["completion_ids"]
+    sets = torch.randint(VOCAB, (*ids.shape, 6), generator=generator)
+    sets[..., 0], sets[..., 1] = ids, sets[..., 2]
+    sets[torch.arange(6) >= torch.randint(7, (*ids.shape, 1), generator=generator)] = -1
+    with torch.no_grad():
+        over_sets, whole = (
+            token_scores(trainers[1], inputs, sampling_mask=x) for x in (sets, None)
+        )
+    names = "old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps"
+    moved = {name: inputs[name] + over_sets[0] - whole[0] for name in names}
+    return inputs | moved | {"sampling_mask": sets}
+
+
+def token_scores(trainer, inputs, **options):
+    ids, mask = (
+        torch.cat([inputs[f"prompt_{name}"], inputs[f"completion_{name}"]], 1)
+        for name in ("ids", "mask")
+    )
+    return trainer._get_per_token_logps_and_entropies(trainer.model, ids, mask, 9, **options)[:2]
+
+
+@pytest.mark.filterwarnings("error:rlfuse")
+@pytest.mark.parametrize(
+    "options",
+    [{"training": False}, {"use_vllm": True, "beta": 0.3}, kind("grpo", "sequence")],
+    ids=str,
+)
+def test_a_sampling_mask_keeps_trls_meaning(trainers, masked, options):
+    for batch in on_and_off_policy(masked):
+        assert_agrees(trainers, batch, **options)
+
+
+def test_a_target_outside_its_set_joins_it(trainers, masked):
+    lacking = masked | {"sampling_mask": masked["sampling_mask"][..., 1:]}
+    ours, theirs, joined = (*(run(t, lacking) for t in trainers), run(trainers[1], masked))
+    assert_same(ours[:2], theirs[:2])
+    assert_same_gradients(ours[2], joined[2])
+    # TRL's backward leaves the target out of the normalizer that its forward used.
+    assert (theirs[2]["lm_head.weight"] - joined[2]["lm_head.weight"]).abs().max() > 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:rlfuse can't fuse .*entropy")
+@pytest.mark.parametrize("options", [ENTROPY_BONUS, {"top_entropy_quantile": 0.55}], ids=str)
+def test_trls_loss_gets_the_whole_vocabularys_entropy(trainers, masked, options):
+    with patch.object(trainers[0], "_said", set()):
+        assert_agrees(trainers, masked, **options)
+
+
+@pytest.mark.parametrize("entropy", [False, True])
+def test_the_body_runs_once_and_the_whole_head_only_for_entropy(trainers, masked, entropy):
+    options = {"sampling_mask": masked["sampling_mask"], "compute_entropy": entropy}
+    bodies = []
+    with (
+        trainers[0].model.model.register_forward_hook(lambda *_: bodies.append(1)),
+        patch.object(_batch, "linear_logprobs", wraps=_batch.linear_logprobs) as head,
+    ):
+        ours = token_scores(trainers[0], masked, batch_size=5, **options)
+    assert_same(ours, token_scores(trainers[1], masked, **options))
+    assert len(bodies) == 2
+    assert sum("support" not in call.kwargs for call in head.call_args_list) == 2 * entropy
+
+
+@pytest.fixture(scope="module")
+def sampling(checkpoint, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    trainer = make_trainer(GRPOTrainer, checkpoint, folder, sample_below=0.5, **OFF_DEFAULT)
+    trainer.current_gradient_accumulation_steps = 2
+    return trainer
+
+
+@pytest.mark.filterwarnings("ignore:rlfuse can't fuse entropy_coef")
+@pytest.mark.parametrize("path", ["inside the head", "after the head", "masked, with a bonus"])
+def test_sample_below_changes_only_the_gradient(trainers, sampling, inputs, masked, path):
+    batch, options = {
+        "inside the head": (inputs, {}),
+        "after the head": (on_and_off_policy(inputs)[1], {"use_vllm": True}),
+        "masked, with a bonus": (masked, ENTROPY_BONUS),
+    }[path]
+    exact = run(trainers[1], batch, **options)
+
+    def draw():
+        ours = run(sampling, batch, **options)
+        assert_same(ours[:2], exact[:2])
+        return ours[2]
+
+    assert_sampled(draw, exact[2])
+
+
+def test_trls_own_head_says_that_sample_below_is_unused(trainers, sampling, inputs):
+    with pytest.warns(UserWarning, match="cast_lm_head_to_fp32.*sample_below is unused"):
+        assert_agrees([sampling, trainers[1]], inputs, cast_lm_head_to_fp32=True)
+
+
+def test_a_bad_sample_below_is_refused_before_the_model_loads():
+    with pytest.raises(ValueError, match="sample_below must be greater than 0"):
+        GRPOTrainer(model=None, sample_below=0)
 
 
 def test_nan_under_the_mask_is_not_used(trainers, inputs):

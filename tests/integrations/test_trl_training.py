@@ -16,6 +16,8 @@ LORA = LoraConfig(r=4, target_modules=["q_proj", "v_proj", "down_proj"], task_ty
 TWO_REWARDS = {"rewards": [letters, digits], "reward_weights": [1.0, 0.4]}
 RUNS = {
     "defaults": {"activation_checkpointing": True},
+    "defaults, sampling mask": {"activation_checkpointing": True, "masked": True},
+    "kl, reused, sampling mask": {"beta": 0.2, "num_iterations": 2, "masked": True},
     "kl, reused": {"beta": 0.2, "num_iterations": 2, "epsilon": 0.02, "loss_type": "grpo"},
     "lora": {"peft_config": LORA, "beta": 0.2, "activation_checkpointing": True},
     "gspo, two steps a generation": {
@@ -81,8 +83,9 @@ def test_equal_rewards_leave_the_weights_alone(checkpoint, tmp_path):
         {"anchor_update_mode": "fixed", "beta_anchor_kl": 0.5},
         {"anchor_update_mode": "fixed", "peft_config": LORA},
         {"anchor_update_mode": "ema", "ema_alpha": 0.6},
+        {"anchor_update_mode": "fixed", "beta_anchor_kl": 0.5, "masked": True},
     ],
-    ids=["on_policy", "on_policy, reused", "fixed", "fixed, lora", "ema"],
+    ids=["on_policy", "on_policy, reused", "fixed", "fixed, lora", "ema", "sampling mask"],
 )
 def test_adpo_is_the_whole_batch_update(checkpoint, tmp_path, options):
     gaps = check_adpo(checkpoint, tmp_path, learning_rate=0.01, **options)
@@ -120,6 +123,20 @@ def test_adpo_resumes_with_its_anchor(checkpoint, tmp_path):
     path.unlink()
     with pytest.raises(ValueError, match="holds no anchor"):
         trainer().train(resume_from_checkpoint=str(saved))
+
+
+@pytest.mark.parametrize("cls", [GRPOTrainer, ADPOTrainer])
+def test_a_seed_repeats_a_sampled_step(checkpoint, tmp_path, cls):
+    exact, first, second = (
+        train(make_trainer(cls, checkpoint, tmp_path, max_steps=1, sample_below=threshold))
+        for threshold in (None, 0.5, 0.5)
+    )
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    for name in ("loss", "entropy"):
+        assert first[1][0][name] == pytest.approx(exact[1][0][name], abs=1e-5)
+    # The exact gradient moves every row of the head.
+    moved = [run[0]["lm_head.weight"].any(1).sum() for run in (first, exact)]
+    assert 0 < moved[0] < moved[1]
 
 
 def test_adpo_evaluates(checkpoint, tmp_path):

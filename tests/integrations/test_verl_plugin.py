@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 import torch
 from verl.trainer.ppo import core_algos
 
-from rlfuse.integrations.verl import _plugin
+from rlfuse.integrations.verl import _imports, _patch, _plugin
 from support import verl_worker
 from support.host_batches import assert_same
 
@@ -23,10 +24,17 @@ def python(*arguments, **env):
 
 
 def test_only_the_patch_puts_our_kernels_in_a_ray_actor(tmp_path):
-    done = python("-m", "support.verl_worker", tmp_path / "out.pt", RLFUSE_VERL_PATCH="1")
+    env = {"RLFUSE_VERL_PATCH": "1", "RLFUSE_SAMPLE_BELOW": str(verl_worker.SAMPLE_BELOW)}
+    done = python("-m", "support.verl_worker", tmp_path / "out.pt", **env)
     assert done.returncode == 0, done.stderr
     patched, plain = torch.load(tmp_path / "out.pt"), verl_worker.run_calls()
     assert patched.keys() == plain.keys()
+
+    (*scores, sampled), (*expected, exact) = patched.pop("wide head")[0], plain["wide head"][0]
+    assert_same(scores, expected)
+    assert sampled[0].any(1).sum() < exact[0].any(1).sum() / 2
+    assert (sampled[0] - exact[0]).norm() < 0.25 * exact[0].norm()
+
     for name, (result, ran_ours) in patched.items():
         assert ran_ours, name
         assert not plain[name][1], name
@@ -75,6 +83,28 @@ def test_an_older_verl_is_refused(monkeypatch):
     monkeypatch.setattr(_plugin, "_HOST", dataclasses.replace(_plugin._HOST, installed="0.9.0"))
     with pytest.raises(ImportError, match=r"supports verl 0\.9\.1, .* 0\.9\.0"):
         _plugin._refusal(core_algos)()
+
+
+def test_the_head_is_exact_unless_a_threshold_is_set():
+    hidden, weight = torch.randn(4, 8), torch.randn(4096, 8, requires_grad=True)
+    logprobs, _ = _patch._head_forward(None, 0.1 * hidden, weight, torch.arange(4))
+    assert torch.autograd.grad(logprobs.sum(), weight)[0].all()
+
+
+@pytest.mark.parametrize("text", ["2**-12", "0", "1.5", "nan"])
+def test_a_bad_threshold_is_an_error(monkeypatch, text):
+    monkeypatch.setenv("RLFUSE_SAMPLE_BELOW", text)
+    with pytest.raises(ValueError, match=r"RLFUSE_SAMPLE_BELOW must be a number in \(0, 1\]"):
+        _plugin._install()
+
+
+def test_a_threshold_without_the_patch_stops_verl(monkeypatch):
+    actions = []
+    monkeypatch.setenv("RLFUSE_SAMPLE_BELOW", "0.001")
+    monkeypatch.setattr(_imports, "when_imported", lambda name, action: actions.append(action))
+    runpy.run_path(_plugin.__file__)
+    with pytest.raises(ValueError, match="RLFUSE_SAMPLE_BELOW needs RLFUSE_VERL_PATCH=1"):
+        actions[-1](core_algos)
 
 
 def test_a_mistyped_switch_is_an_error(monkeypatch):

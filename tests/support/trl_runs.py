@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 import rlfuse
 from rlfuse.integrations.trl import ADPOConfig, ADPOTrainer, GRPOTrainer
-from support.tiny_models import own_scores
+from support.tiny_models import VOCAB, own_scores
 
 PROMPTS = ["1+1=", "What is 20+3?", "7*6", "Say a.", "abc", "12-4 is"]
 LEARNING_RATE = 0.05
@@ -28,7 +28,26 @@ def digits(completions, **_):
     return [None if "a" in text else float(sum(map(str.isdigit, text))) for text in completions]
 
 
-def make_trainer(cls, checkpoint, folder, rewards=letters, peft_config=None, **options):
+def neighbours(token):
+    """A sampler's kept set, which depends on the token alone so that a replay can find it."""
+    return [(token + step) % VOCAB for step in range(1 + token % 5)]
+
+
+def with_sampling_mask(cls):
+    """Stands in for vLLM, the one sampler from which TRL takes kept sets."""
+
+    class Masked(cls):
+        def _generate_single_turn(self, *args, **kwargs):
+            ids, logprobs, _ = super()._generate_single_turn(*args, **kwargs)
+            return ids, logprobs, [[neighbours(token) for token in row] for row in ids]
+
+    return Masked
+
+
+def make_trainer(cls, checkpoint, folder, rewards=letters, masked=False, **options):
+    keywords = {
+        name: options.pop(name) for name in ("peft_config", "sample_below") & options.keys()
+    }
     config = ADPOConfig if issubclass(cls, ADPOTrainer) else trl.GRPOConfig
     defaults = {
         "use_cpu": True,
@@ -53,7 +72,8 @@ def make_trainer(cls, checkpoint, folder, rewards=letters, peft_config=None, **o
     }
     data = Dataset.from_dict({"prompt": PROMPTS})
     args = config(str(folder), **defaults | options)
-    return cls(checkpoint, rewards, args, data, data.select([0, 1]), peft_config=peft_config)
+    cls = with_sampling_mask(cls) if masked else cls
+    return cls(checkpoint, rewards, args, data, data.select([0, 1]), **keywords)
 
 
 def weights(model):
@@ -96,7 +116,14 @@ class Recorder(TrainerCallback):
         self.steps.append(gather_object(rows))
 
 
-def replay_adpo(trainer, model, steps):
+def scores_over_neighbours(model, ids, live, temperature):
+    """Of right-padded rows."""
+    kept = torch.tensor([[i in neighbours(token) for i in range(VOCAB)] for token in range(VOCAB)])
+    logits = (model(ids).logits.roll(1, 1) / temperature).masked_fill(~kept[ids], -torch.inf)
+    return logits.log_softmax(-1).gather(-1, ids[..., None])[..., 0] * live
+
+
+def replay_adpo(trainer, model, steps, masked):
     """Plain whole-batch ADPO with SGD on recorded rows: the change, the losses, and `anchor_kl`."""
     args, start = trainer.args, weights(model)
     anchor, window, losses, gaps = copy.deepcopy(model), [], [], []
@@ -110,7 +137,12 @@ def replay_adpo(trainer, model, steps):
         texts = trainer.processing_class.batch_decode(list(answers), skip_special_tokens=True)
         if args.anchor_update_mode == "on_policy" and step % args.num_iterations == 0:
             anchor = copy.deepcopy(model)
-        scores = [own_scores(m, ids, real, live, args.temperature)[0] for m in (model, anchor)]
+        scores = [
+            scores_over_neighbours(m, ids, live, args.temperature)
+            if masked
+            else own_scores(m, ids, real, live, args.temperature)[0]
+            for m in (model, anchor)
+        ]
         groups = [tuple(p) for p in prompts]
         out = rlfuse.adpo_loss(
             *scores, torch.tensor(letters(texts)), groups, live, objective=objective
@@ -138,7 +170,7 @@ def check_adpo(checkpoint, folder, **options):
         model = get_peft_model(model, options["peft_config"])
         model.load_state_dict(trainer.model.state_dict())
     change, logs = train(trainer)
-    expected, losses, gaps = replay_adpo(trainer, model, recorder.steps)
+    expected, losses, gaps = replay_adpo(trainer, model, recorder.steps, options.get("masked"))
     assert_same_change(change, expected)
     logged = [[log[name] for log in logs] for name in ("loss", "adpo/anchor_kl")]
     torch.testing.assert_close(logged, [losses, gaps], rtol=1e-3, atol=1e-4)

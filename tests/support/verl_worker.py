@@ -12,6 +12,8 @@ from rlfuse.backends import _select
 from support.host_batches import token_batch
 from support.tiny_models import VOCAB, tiny_model
 
+# Keeps too much of the small vocabulary for sampling to pay, and little of the wide one.
+SAMPLE_BELOW = 2**-6
 KL_NAMES = ["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3", "k1+", "mse+", "k3+", "abs+"]
 
 
@@ -25,6 +27,7 @@ def calls():
     from verl.workers.utils import losses
 
     b, model = token_batch(), tiny_model()
+    wide = tiny_model(vocab_size=4096)
     logits, ids = 3 * torch.randn(20, VOCAB), torch.randint(VOCAB, (20,))
 
     def differentiated(function, x):
@@ -33,7 +36,7 @@ def calls():
         out.backward(torch.rand_like(out))
         return out.detach(), leaf.grad
 
-    def head():
+    def head(model):
         out = forward_with_torch_backend(model, ids.view(2, 10), temperature=0.7, return_dict=True)
         loss = (out.log_probs + 0.3 * out.entropy).mean()
         grads = torch.autograd.grad(loss, [model.lm_head.weight, model.model.norm.weight])
@@ -73,7 +76,8 @@ def calls():
         ),
         "engine": lambda: differentiated(lambda x: engine_outputs(x, False), logits),
         "engine with entropy": lambda: differentiated(lambda x: engine_outputs(x, True), logits),
-        "head": head,
+        "head": lambda: head(model),
+        "wide head": lambda: head(wide),
         "gae": gae,
         **{f"kl {name}": kl(name) for name in KL_NAMES},
     }
@@ -100,9 +104,9 @@ def main(path):
 
     from rlfuse.train._cluster import ray_cluster
 
-    # As on a cluster that was started earlier, only verl's runtime_env can carry the switch.
+    # As on a cluster that was started earlier, only verl's runtime_env can carry the variables.
     env_vars = get_ppo_ray_runtime_env()["env_vars"]
-    del os.environ["RLFUSE_VERL_PATCH"]
+    del os.environ["RLFUSE_VERL_PATCH"], os.environ["RLFUSE_SAMPLE_BELOW"]
     with ray_cluster():
         worker = ray.remote(runtime_env={"env_vars": env_vars})(Worker).remote()
         torch.save(ray.get(worker.run.remote(), timeout=240), path)

@@ -1,6 +1,7 @@
 """Liger's fused linear GRPO loss on our kernels. Liger itself need not be installed."""
 
 import warnings
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from rlfuse import ops
 from rlfuse.integrations._loss_types import BY_GLOBAL_TOKENS, LossType
 from rlfuse.integrations._masked import token_mean
+from rlfuse.ops import _checks
 
 __all__ = ["LigerFusedLinearGRPOLoss"]
 
@@ -17,7 +19,7 @@ class LigerFusedLinearGRPOLoss(nn.Module):
     """Takes and returns what `liger_kernel.chunked_loss.LigerFusedLinearGRPOLoss` does.
 
     `compiled` and `chunk_size` tune Liger's own implementation: here nothing needs compiling, and
-    the op sizes its chunks.
+    the op sizes its chunks. `sample_below` samples the gradient, as in `rlfuse.linear_logprobs`.
     """
 
     def __init__(
@@ -40,6 +42,8 @@ class LigerFusedLinearGRPOLoss(nn.Module):
         vespo_lambda_pos: float = 3.0,
         vespo_k_neg: float = 3.0,
         vespo_lambda_neg: float = 2.0,
+        *,
+        sample_below: float | None = None,
     ) -> None:
         super().__init__()
         for name, value in (
@@ -49,6 +53,8 @@ class LigerFusedLinearGRPOLoss(nn.Module):
         ):
             if value is not None and value <= 0:
                 raise ValueError(f"{name} must be above 0, got {value}")
+        if sample_below is not None:
+            _checks.number("sample_below", sample_below, above=0, most=1)
         if chunk_size != 1:
             warnings.warn(f"rlfuse sizes its own chunks: {chunk_size=} is unused", stacklevel=2)
         # Attributes, as in Liger, since callers schedule them between steps.
@@ -61,6 +67,7 @@ class LigerFusedLinearGRPOLoss(nn.Module):
         self.sapo_temperature_neg = sapo_temperature_neg
         self.vespo_k_pos, self.vespo_lambda_pos = vespo_k_pos, vespo_lambda_pos
         self.vespo_k_neg, self.vespo_lambda_neg = vespo_k_neg, vespo_lambda_neg
+        self.sample_below = sample_below
         self._describe()
 
     def forward(
@@ -95,11 +102,15 @@ class LigerFusedLinearGRPOLoss(nn.Module):
         options = kind.objective(live, _per_row_or_token(vllm_is_ratio, live), old is None)
         options.update(reduction=reduction, denominator=denominator)
         head = (_input, lin_weight, selected_token_ids)
+        head_options: dict[str, Any] = {
+            "bias": bias,
+            "temperature": self.temperature,
+            "sample_below": self.sample_below,
+        }
 
         if reference is not None and self.use_bias_correction_kl and kind.level == "sequence":
             # Liger weights the KL by the sequence's ratio, and `KLPenalty` by the token's.
-            scores = ops.linear_logprobs(*head, live, bias=bias, temperature=self.temperature)
-            logprobs = scores.logprobs
+            logprobs = ops.linear_logprobs(*head, live, **head_options).logprobs
             ratio = kind.ratio(logprobs - (logprobs if old is None else old).detach(), live)
             penalty = ops.token_kl(logprobs, reference, live) * ratio
             loss = ops.policy_loss(logprobs, old, advantages, live, **options).loss
@@ -112,9 +123,7 @@ class LigerFusedLinearGRPOLoss(nn.Module):
                 options["kl"] = ops.KLPenalty(
                     coef=self.beta, ratio_weighted=self.use_bias_correction_kl
                 )
-            out = ops.linear_policy_loss(
-                *head, old, advantages, live, bias=bias, temperature=self.temperature, **options
-            )
+            out = ops.linear_policy_loss(*head, old, advantages, live, **head_options, **options)
             assert out.logprobs is not None
             loss, kl = out.loss, out.metrics.get("kl", out.loss.new_zeros(()))
             ratio = kind.ratio(out.logprobs - (out.logprobs if old is None else old), live)

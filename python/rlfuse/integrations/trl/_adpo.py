@@ -116,6 +116,7 @@ class ADPOTrainer(GRPOTrainer):
                 None,
                 inputs["advantages"],
                 temperature=self.temperature,
+                sample_below=self._threshold(batch),
                 objective=ops.Reinforce(),
                 denominator=1 / self.accelerator.num_processes,  # ranks' gradients are averaged
             )

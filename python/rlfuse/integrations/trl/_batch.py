@@ -1,24 +1,31 @@
-"""TRL's micro-batches, in the form that `rlfuse.models` takes."""
+"""TRL's micro-batches on our head."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rlfuse import models
+from rlfuse.models._head import Head, Result
+from rlfuse.models._scoring import run_head
 from rlfuse.models._sharing import _obstacle
 from rlfuse.models._wrappers import causal_lm
-from rlfuse.ops import Loss, TokenScores
+from rlfuse.ops import Loss, TokenScores, linear_logprobs, linear_policy_loss
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Like TRL, its methods take and return per-token tensors of the completions alone."""
+    """Like TRL, its methods take and return per-token tensors of the completions alone.
+
+    Under a sampling mask, log-probs are over each token's set and the entropy is over the whole
+    vocabulary, which takes a second call of the head.
+    """
 
     input_ids: Tensor
     attention_mask: Tensor
     live: Tensor  # [B, completion length]
+    sampling_mask: Tensor | None  # [B, completion length, K], padded with -1
 
     @classmethod
     def from_inputs(cls, inputs: dict[str, Any]) -> "Batch":
@@ -27,44 +34,74 @@ class Batch:
             torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1),
             torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1),
             live & (inputs["tool_mask"] != 0) if "tool_mask" in inputs else live,
+            inputs.get("sampling_mask"),
         )
 
-    def score(self, model: nn.Module, temperature: float, entropy: bool = False) -> TokenScores:
-        out = models.score(
-            model, self.input_ids, temperature=temperature, entropy=entropy, **self._rows(model)
-        )
-        return TokenScores(
-            logprobs=out.logprobs[:, self._start :],
-            entropy=None if out.entropy is None else out.entropy[:, self._start :],
-            mask=self.live,
-        )
+    def score(
+        self,
+        model: nn.Module,
+        temperature: float,
+        entropy: bool = False,
+        sample_below: float | None = None,
+    ) -> TokenScores:
+        def op(hidden: Tensor, head: Head, live: Tensor) -> TokenScores:
+            rows = hidden, head.weight, self._targets, live
+            common = {**head.options, "temperature": temperature}
+            if self.sampling_mask is None:
+                return linear_logprobs(*rows, **common, entropy=entropy, sample_below=sample_below)
+            scores = linear_logprobs(*rows, **common, support=self._support)
+            if not entropy:
+                return scores
+            whole = linear_logprobs(*rows, **common, entropy=True, sample_below=sample_below)
+            return replace(scores, entropy=whole.entropy)
+
+        return self._run(model, op)
 
     def policy_loss(
-        self, model: nn.Module, old: Tensor | None, advantages: Tensor, **options: Any
+        self,
+        model: nn.Module,
+        old: Tensor | None,
+        advantages: Tensor,
+        temperature: float,
+        **options: Any,
     ) -> Loss:
-        for name in ("ref_logprobs", "token_weights"):
-            options[name] = self._widen(options.get(name))
-        old, advantages = self._widen(old), self._widen(advantages)
-        out = models.policy_loss(
-            model, self.input_ids, old, advantages, **self._rows(model), **options
-        )
-        assert out.logprobs is not None
-        assert out.entropy is not None
-        logprobs, entropy = out.logprobs[:, self._start :], out.entropy[:, self._start :]
-        return Loss(loss=out.loss, metrics=out.metrics, logprobs=logprobs, entropy=entropy)
+        def op(hidden: Tensor, head: Head, live: Tensor) -> Loss:
+            rows = hidden, head.weight, self._targets
+            common = {**head.options, "temperature": temperature}
+            out = linear_policy_loss(
+                *rows, old, advantages, live, **common, support=self._support, **options
+            )
+            if self.sampling_mask is None:
+                return out
+            with torch.no_grad():
+                whole = linear_logprobs(*rows, live, **common, entropy=True)
+            return replace(out, entropy=whole.entropy)
+
+        return self._run(model, op)
 
     @property
     def _start(self) -> int:
         return self.input_ids.shape[1] - self.live.shape[1]
 
-    def _widen(self, x: Any) -> Any:
-        per_token = x is not None and x.shape == self.live.shape
-        return nn.functional.pad(x, (self._start, 0)) if per_token else x
+    @property
+    def _targets(self) -> Tensor:
+        return self.input_ids[:, self._start :]
 
-    def _rows(self, model: nn.Module) -> dict[str, Any]:
+    @property
+    def _support(self) -> Tensor | None:
+        """In TRL the target always belongs to its set, so an empty set gives a log-prob of 0."""
+        if self.sampling_mask is None:
+            return None
+        return torch.cat([self.sampling_mask, self._targets[..., None]], dim=-1)
+
+    def _run(self, model: nn.Module, op: Callable[[Tensor, Head, Tensor], Result]) -> Result:
         """Equal prompts are computed once where that is exact. The user didn't ask: no warning."""
-        groups = None
+        start, groups = self._start, None
         if _obstacle(model, causal_lm(model), self.input_ids.shape[1]) is None:
-            groups = self.input_ids[:, : self._start].unique(dim=0, return_inverse=True)[1]
-        loss_mask = self._widen(self.live)
-        return {"attention_mask": self.attention_mask, "loss_mask": loss_mask, "groups": groups}
+            groups = self.input_ids[:, :start].unique(dim=0, return_inverse=True)[1]
+
+        def on_completions(hidden: Tensor, head: Head, live: Tensor) -> Result:
+            return op(hidden[:, start:], head, live[:, start:])
+
+        wanted = nn.functional.pad(self.live, (start, 0))
+        return run_head(model, self.input_ids, self.attention_mask, wanted, groups, on_completions)

@@ -16,13 +16,21 @@ from rlfuse.integrations.trl._batch import Batch
 from rlfuse.integrations.trl._correction import sampler_ratio
 from rlfuse.integrations.trl._metrics import Tally
 from rlfuse.integrations.trl._obstacles import head_obstacle, loss_obstacle
+from rlfuse.ops import _checks
 
 
 class GRPOTrainer(trl.GRPOTrainer):
     """Takes what `trl.GRPOTrainer` takes, and logs what it logs.
 
-    An option that can't be fused runs TRL's own code, with one warning.
+    `sample_below` samples the head's gradient, as in `rlfuse.linear_logprobs`. An option that can't
+    be fused runs TRL's own code, with one warning.
     """
+
+    def __init__(self, *args: Any, sample_below: float | None = None, **kwargs: Any) -> None:
+        if sample_below is not None:
+            sample_below = _checks.number("sample_below", sample_below, above=0, most=1)
+        self._sample_below = sample_below
+        super().__init__(*args, **kwargs)
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Tensor:
         self._all_rewards: Tensor = super()._calculate_rewards(*args, **kwargs)
@@ -51,16 +59,21 @@ class GRPOTrainer(trl.GRPOTrainer):
         **extra: Any,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         if reason := head_obstacle(self, extra):
-            self._say_once(f"rlfuse can't fuse {reason}, so TRL's own head and loss run")
+            unused = "" if self._sample_below is None else ", and sample_below is unused"
+            self._say_once(f"rlfuse can't fuse {reason}, so TRL's own head and loss run{unused}")
             rows = model, input_ids, attention_mask, logits_to_keep
             return super()._get_per_token_logps_and_entropies(
                 *rows, batch_size, compute_entropy, compute_aux_loss, **extra
             )
         size, logprobs, entropies = batch_size or len(input_ids), [], []
-        for ids, mask in zip(input_ids.split(size), attention_mask.split(size), strict=True):
-            batch = Batch(ids, mask, mask[:, -logits_to_keep:] != 0)
+        live, sets = attention_mask[:, -logits_to_keep:] != 0, extra.get("sampling_mask")
+        for start in range(0, len(input_ids), size):
+            part = slice(start, start + size)
+            own_sets = None if sets is None else sets[part]
+            batch = Batch(input_ids[part], attention_mask[part], live[part], own_sets)
+            threshold = self._threshold(batch)
             with self.accelerator.autocast():
-                scores = batch.score(model, self.temperature, compute_entropy)
+                scores = batch.score(model, self.temperature, compute_entropy, threshold)
             logprobs.append(scores.logprobs)
             if scores.entropy is not None:
                 entropies.append(scores.entropy)
@@ -79,11 +92,11 @@ class GRPOTrainer(trl.GRPOTrainer):
         old = inputs.get("old_per_token_logps")
         options = self._reduction_and_penalty(kind, inputs, live)
         corrected = self.use_vllm and self.vllm_importance_sampling_correction
-        correction = None
+        correction, threshold = None, self._threshold(batch)
         with self.accelerator.autocast():
             if corrected and (old is None or kind.name == "vespo"):
                 # The weights need this pass's log-probs, so the loss comes after the head.
-                scores = batch.score(model, self.temperature, entropy=True)
+                scores = batch.score(model, self.temperature, entropy=True, sample_below=threshold)
                 logprobs, entropy = scores.logprobs.detach(), scores.entropy
                 base = logprobs if old is None else old
                 correction = sampler_ratio(self, base, inputs, live, tally)
@@ -94,7 +107,7 @@ class GRPOTrainer(trl.GRPOTrainer):
                     correction = sampler_ratio(self, old, inputs, live, tally)
                 options.update(kind.objective(live, correction, on_policy=old is None))
                 out = batch.policy_loss(
-                    model, old, advantages, temperature=self.temperature, **options
+                    model, old, advantages, self.temperature, sample_below=threshold, **options
                 )
                 assert out.logprobs is not None
                 logprobs, entropy = out.logprobs, out.entropy
@@ -107,6 +120,11 @@ class GRPOTrainer(trl.GRPOTrainer):
         _tally_objective(tally, kind, log_ratio, advantages, live, correction)
         self._record(tally.read(self.accelerator))
         return out.loss
+
+    def _threshold(self, batch: Batch) -> float | None:
+        """Under a sampling mask, only an entropy bonus has a dense gradient to sample."""
+        dense = batch.sampling_mask is None or self._entropy_bonus_enabled
+        return self._sample_below if dense and torch.is_grad_enabled() else None
 
     def _describe_loss(self) -> LossType:
         args = self.args

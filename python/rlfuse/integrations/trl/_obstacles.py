@@ -4,7 +4,7 @@ from typing import Any
 
 from rlfuse.models._wrappers import causal_lm, output_layer
 
-_EXTRA_INPUTS = ("pixel_values", "token_type_ids", "mm_token_type_ids", "sampling_mask")
+_EXTRA_INPUTS = ("pixel_values", "token_type_ids", "mm_token_type_ids")
 
 
 def head_obstacle(trainer: Any, inputs: dict[str, Any]) -> str | None:

@@ -1,6 +1,8 @@
 """Swap our ops in for the functions that verl calls directly."""
 
+import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -14,7 +16,18 @@ from rlfuse.integrations._seams import Host
 from rlfuse.integrations.verl._imports import when_imported
 
 SWITCH = "RLFUSE_VERL_PATCH"
+THRESHOLD = "RLFUSE_SAMPLE_BELOW"
 _KL_NAMES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
+
+
+def sample_below() -> float | None:
+    """The threshold for the fused head's gradient, from the environment."""
+    if not (text := os.environ.get(THRESHOLD)):
+        return None
+    with contextlib.suppress(ValueError):
+        if 0 < (value := float(text)) <= 1:
+            return value
+    raise ValueError(f"{THRESHOLD} must be a number in (0, 1], such as 0.000244, got {text!r}")
 
 
 def logprobs_from_logits(logits: Tensor, labels: Tensor, inplace_backward: bool = True) -> Tensor:
@@ -61,7 +74,12 @@ def _head_forward(
     temperature: float = 1.0,
 ) -> tuple[Tensor, Tensor | None]:
     scores = ops.linear_logprobs(
-        hidden_states, vocab_weights, input_ids, temperature=temperature, entropy=True
+        hidden_states,
+        vocab_weights,
+        input_ids,
+        temperature=temperature,
+        entropy=True,
+        sample_below=sample_below(),
     )
     return scores.logprobs, scores.entropy
 
@@ -97,11 +115,13 @@ def _patch_runtime_env(host: Host, module: ModuleType) -> None:
     theirs = module.get_ppo_ray_runtime_env
 
     @functools.wraps(theirs)
-    def with_switch(*args: Any, **kwargs: Any) -> dict[str, Any]:
-        env = theirs(*args, **kwargs)
-        return {**env, "env_vars": {**env["env_vars"], SWITCH: "1"}}
+    def with_variables(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        env, ours = theirs(*args, **kwargs), {SWITCH: "1"}
+        if (threshold := sample_below()) is not None:
+            ours[THRESHOLD] = str(threshold)
+        return {**env, "env_vars": {**env["env_vars"], **ours}}
 
-    _replace(module, with_switch)
+    _replace(module, with_variables)
 
 
 def _replace(module: ModuleType, ours: Callable[..., Any]) -> None:

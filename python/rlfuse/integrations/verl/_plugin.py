@@ -79,6 +79,8 @@ def _install() -> None:
     switch = os.environ.get(_patch.SWITCH) or "0"
     if switch not in ("0", "1"):
         raise ValueError(f"{_patch.SWITCH} must be 0 or 1, got {switch!r}")
+    if _patch.sample_below() is not None and switch == "0":
+        raise ValueError(f"{_patch.THRESHOLD} needs {_patch.SWITCH}=1, which puts in our head")
     if switch == "1":
         _HOST.require_version()
         for name in _patch.MODULES:
@@ -91,5 +93,5 @@ try:
 except (ImportError, ValueError) as failure:
     # verl hides a plugin's exceptions, so one that asks for the patch fails at the next chance.
     _log.error("%s", failure)
-    if os.environ.get(_patch.SWITCH, "0") not in ("", "0"):
+    if os.environ.get(_patch.SWITCH, "0") not in ("", "0") or os.environ.get(_patch.THRESHOLD):
         when_imported(_ALGOS, _raiser(failure))
