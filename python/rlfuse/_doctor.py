@@ -100,6 +100,19 @@ def _checks(device: str) -> dict[str, _Check]:
         operands = x, weight.to(x.dtype), targets, None, rewards, mask
         return [rlfuse.linear_policy_loss(*operands, entropy_coef=0.1, chunk_bytes=1 << 15).loss]
 
+    def sampled(x: Tensor) -> list[Tensor | None]:
+        # Each token is too likely or too unlikely for the draw to matter.
+        likely = torch.arange(_VOCABULARIES[1], device=device) % 256 == 77
+        options: dict[str, Any] = {"bias": -60.0 * ~likely, "sample_below": 2**-20}
+        out = rlfuse.linear_logprobs(x, weight.to(x.dtype), targets, mask, entropy=True, **options)
+        return [out.logprobs, out.entropy]
+
+    def supported(x: Tensor) -> list[Tensor | None]:
+        sets = torch.stack([targets, targets + 1, targets // 2, targets.clamp(max=-1)], -1)
+        options: dict[str, Any] = {"support": sets, "temperature": -old.clamp(max=-0.5)}
+        out = rlfuse.linear_logprobs(x, weight.to(x.dtype), targets, mask, entropy=True, **options)
+        return [out.logprobs, out.entropy]
+
     def policy(x: Tensor) -> list[Tensor]:
         return [
             rlfuse.policy_loss(x, old, rewards, mask, objective=o, ref_logprobs=ref, kl=kl).loss
@@ -122,6 +135,9 @@ def _checks(device: str) -> dict[str, _Check]:
         "full_kl": (full_kl, odd.half()),
         "linear_policy_loss in fp32": (linear, hidden),
         "linear_policy_loss in bf16": (linear, hidden.bfloat16()),
+        "linear_logprobs with sample_below": (sampled, hidden),
+        "linear_logprobs with a support": (supported, hidden.bfloat16()),
+        "masked_whiten": (lambda x: [rlfuse.masked_whiten(x, mask)], logprobs),
         "policy_loss": (policy, logprobs),
         "value_loss": (lambda x: [rlfuse.value_loss(x, ref, mask).loss], logprobs),
         "twin_td_loss": (critics, logprobs),

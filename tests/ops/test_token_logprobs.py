@@ -1,4 +1,5 @@
 import math
+import sys
 
 import pytest
 import torch
@@ -202,3 +203,27 @@ def test_a_temperature_for_each_token(backend, shape, vocabulary, softcap):
         return out.logprobs, out.entropy
 
     assert_accurate(ours, lambda x: oracle.token_logprobs(x, targets, **options), logits, ulps=8)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="memory is recycled on Linux")
+def test_a_large_gradients_memory_is_reused_only_once_it_is_free():
+    logits, targets = torch.randn(9, 1 << 20).requires_grad_(), torch.arange(9)
+
+    def gradient(mask=None, rows=9):
+        x = logits[:rows]
+        return torch.autograd.grad(
+            rlfuse.token_logprobs(x, targets[:rows], mask).logprobs.sum(), x
+        )[0]
+
+    kept = gradient()[3]
+    expected = kept.clone()
+    second = gradient(targets < 2)
+    address = second.data_ptr()
+    assert torch.equal(kept, expected)
+    second.fill_(math.nan)
+    del second
+    blocker = torch.empty(9 << 20)  # It would land there, had the memory gone back.
+    third = gradient(targets[:8] == 3, rows=8)
+    assert third.data_ptr() == address != blocker.data_ptr()
+    assert torch.equal(third[3], expected)
+    assert third.count_nonzero() == expected.count_nonzero()

@@ -147,7 +147,7 @@ def _fill_gradient(
 
 
 def allocate_gradient(logits: Tensor, *_: Any) -> Tensor:
-    return _memory.empty(logits, logits.shape, logits.dtype)
+    return _memory.recycled(logits, logits.shape, logits.dtype)
 
 
 def _gradient(
