@@ -54,9 +54,10 @@ def test_adaptive_entropy_runs_trls_own_loss(checkpoint, tmp_path):
         check_grpo(checkpoint, tmp_path, **options)
 
 
-def test_mixed_precision_follows_trl(checkpoint, tmp_path):
+@pytest.mark.parametrize("masked", [False, True])
+def test_mixed_precision_follows_trl(checkpoint, tmp_path, masked):
     ours, theirs = (
-        train(make_trainer(cls, checkpoint, tmp_path, bf16=True, max_steps=1))[0]
+        train(make_trainer(cls, checkpoint, tmp_path, masked=masked, bf16=True, max_steps=1))[0]
         for cls in (GRPOTrainer, trl.GRPOTrainer)
     )
     ours, theirs = (torch.cat([x.flatten() for x in run.values()]) for run in (ours, theirs))

@@ -123,7 +123,7 @@ class LigerFusedLinearGRPOLoss(nn.Module):
                 options["kl"] = ops.KLPenalty(
                     coef=self.beta, ratio_weighted=self.use_bias_correction_kl
                 )
-            out = ops.linear_policy_loss(*head, old, advantages, live, **head_options, **options)
+            out = ops.linear_policy_loss(*head, old, advantages, live, **head_options | options)
             assert out.logprobs is not None
             loss, kl = out.loss, out.metrics.get("kl", out.loss.new_zeros(()))
             ratio = kind.ratio(out.logprobs - (out.logprobs if old is None else old), live)

@@ -69,7 +69,7 @@ class Batch:
             rows = hidden, head.weight, self._targets
             common = {**head.options, "temperature": temperature}
             out = linear_policy_loss(
-                *rows, old, advantages, live, **common, support=self._support, **options
+                *rows, old, advantages, live, support=self._support, **common | options
             )
             if self.sampling_mask is None:
                 return out
