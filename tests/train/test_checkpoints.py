@@ -114,6 +114,7 @@ def test_other_settings_do_not_resume_a_run(settings, change, message):
 
 def test_keys_that_only_say_how_a_run_is_carried_out_may_change(settings, tmp_path):
     settings |= {"env.name": f"{own_environment.__file__}:Obedient", "episode.max_turns": 2}
+    settings["train.sample_below"] = 0  # other micro-batches would get other draws
     train(settings | {"run.dir": tmp_path / "unbroken"})
     train(settings, stop_at(2))
     train(settings | {"episode.timeout": 300, "log.samples": 0, "train.micro_batch_tokens": 4096})

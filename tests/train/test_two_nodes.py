@@ -92,6 +92,7 @@ def test_agent_workers_take_the_nodes_in_turn(cluster, tmp_path, monkeypatch):
 
 
 def test_one_learners_checkpoint_goes_on_with_two_learners_and_two_workers(cluster, settings):
+    settings = settings | {"train.sample_below": 0}  # other micro-batches would get other draws
     train_in_folder(settings | {"train.steps": 2})
     wider = {"train.learners": 2, "rollout.workers": 2, "train.micro_batch_tokens": 64}
     nodes, listening = train_on(cluster, settings | wider, steps_before=2)
