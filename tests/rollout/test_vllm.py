@@ -287,4 +287,6 @@ def test_a_tensor_parallel_worker_follows_sharded_adapters_and_dies_whole(tmp_pa
 
 
 def _has_vllm_workers(process):
-    return sum("VLLM::Worker" in "".join(child.cmdline()) for child in process.children()) == 2
+    """Whether they get their title depends on the order of the environment's variables."""
+    titles = ["".join(child.cmdline()) for child in process.children()]
+    return sum("VLLM::Worker" in title or "spawn_main" in title for title in titles) == 2
