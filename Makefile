@@ -114,6 +114,7 @@ bench: install
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest benchmarks -q --benchmark-json=$(MEASURED)/huge_pages.json \
 		-k '(logprobs-fp32 or logprobs-bf16 or linear) and not (thread or ten or padding)'
 	$(BIN)/python benchmarks/memory.py $(MEASURED)/memory.json
+	$(BIN)/python benchmarks/sampled_error.py $(MEASURED)/sampled_error.json
 	$(BIN)/python benchmarks/training_step.py $(MEASURED)/training_step.json
 	$(BIN)/python benchmarks/report.py
 

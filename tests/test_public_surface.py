@@ -91,7 +91,9 @@ def surface():
 
 
 def extends(new, old):
-    """Whether a signature only gained optional arguments at its end."""
+    """Whether a signature only gained optional arguments at its end, to its own or its host's."""
+    if new.startswith(f"{old}(*args, ") and new.endswith(", **kwargs)"):
+        return True
     return old.endswith(")") and re.fullmatch(re.escape(old[:-1]) + r"(, \*|, \w+=)+\)", new)
 
 

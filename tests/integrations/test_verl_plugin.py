@@ -98,6 +98,12 @@ def test_a_bad_threshold_is_an_error(monkeypatch, text):
         _plugin._install()
 
 
+def test_a_threshold_without_fused_kernels_is_reported(monkeypatch):
+    monkeypatch.setenv("RLFUSE_SAMPLE_BELOW", "0.001")
+    with pytest.warns(UserWarning, match="RLFUSE_SAMPLE_BELOW is unused.*use_fused_kernels=True"):
+        _patch.logprobs_from_logits(torch.zeros(1, 3, requires_grad=True), torch.tensor([0]))
+
+
 def test_a_threshold_without_the_patch_stops_verl(monkeypatch):
     actions = []
     monkeypatch.setenv("RLFUSE_SAMPLE_BELOW", "0.001")

@@ -10,7 +10,7 @@ import rlfuse
 from rlfuse import _native
 from support import oracle
 from support.accuracy import assert_accurate, assert_identical
-from support.batches import Batch, HeadBatch
+from support.batches import THETA, Batch, HeadBatch
 from support.calls import call
 from support.counting import Work
 
@@ -162,6 +162,27 @@ def test_linear_ops_per_chunk(counters, backend):
         )
     )
     assert costs == [(2 * (score + 3) + 2, 1, 3 * logits), (0, 0, 0)]
+
+
+def test_the_sparse_head(counters, backend):
+    h = HeadBatch.peaked(rows=2, width=3, size=8, vocabulary=VOCABULARY)
+    logits, score = 6 * 4 * VOCABULARY, {"triton": 2, "cuda": 1}[backend.name]
+
+    def ours(**options):
+        return forward_and_backward(
+            counters,
+            lambda x: rlfuse.linear_logprobs(x, h.weight, h.targets, **options).logprobs,
+            h.hidden,
+        )
+
+    forward, backward = ours(sample_below=THETA, chunk_bytes=logits // 2)
+    assert (forward[0], forward[2]) == (2 * (score + 2), 1)
+    assert 3 * logits <= forward[3] < 3.05 * logits  # The kept entries may be counted too.
+    assert (backward[0], backward[2]) == (1, 0)
+    assert [(launches, syncs) for launches, _, syncs, _ in ours(support=h.sets())] == [
+        (1, 1),
+        (1, 0),
+    ]
 
 
 def test_a_lone_row_is_split_across_blocks(counters):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -31,6 +32,12 @@ def sample_below() -> float | None:
 
 
 def logprobs_from_logits(logits: Tensor, labels: Tensor, inplace_backward: bool = True) -> Tensor:
+    if logits.requires_grad and sample_below() is not None:
+        warnings.warn(
+            f"{THRESHOLD} is unused, as verl forms the full logits: set "
+            "actor_rollout_ref.model.use_fused_kernels=True",
+            stacklevel=1,
+        )
     return ops.token_logprobs(logits, labels, inplace_backward=inplace_backward).logprobs
 
 
