@@ -8,14 +8,20 @@
 namespace rlfuse::RLFUSE_TARGET {
 namespace {
 
-using Doubles = double __attribute__((vector_size(8 * kLanes)));
-
-RLFUSE_INLINE Doubles doubled(Real x) { return __builtin_convertvector(x, Doubles); }
-
-RLFUSE_INLINE double lane_total(Doubles x) {
-  double sum = 0;
-  for (int i = 0; i < kLanes; ++i) sum += x[i];
-  return sum;
+// Distances are taken from a rough mean, so that their sums in fp32 lose nothing to a large offset.
+WhitenSums sum_tile(const TileView& values, const Tile& mask, int64_t n) {
+  Real live = {}, sum = {}, gaps = {}, squares = {};
+  for (int64_t i = 0; i < n; i += kLanes) {
+    live += only(mask[i] != 0, splat(1)), sum += only(mask[i] != 0, values[i]);
+  }
+  const double count = lane_sum(live);
+  const float rough = float(lane_sum(sum) / count);
+  for (int64_t i = 0; i < n; i += kLanes) {
+    const Real gap = only(mask[i] != 0, values[i] - rough);
+    gaps += gap, squares += gap * gap;
+  }
+  const double rest = lane_sum(gaps);
+  return {count, count * rough + rest, at_least(lane_sum(squares) - rest * rest / count, 0.0)};
 }
 
 void sum_run(const Whiten& a, int64_t index) {
@@ -29,24 +35,13 @@ void sum_run(const Whiten& a, int64_t index) {
     mask.read(a.mask, run.row, column, n, 1);
     if (!mask.any_set(n)) continue;
     values.read(a.values, run.row, column, n);
-    Real live = {};
-    Doubles total = {}, spread = {};
-    for (int64_t i = 0; i < n; i += kLanes) {
-      live += only(mask[i] != 0, splat(1)), total += doubled(only(mask[i] != 0, values[i]));
-    }
-    WhitenSums& s = tiles[count++] = {lane_sum(live), lane_total(total), 0};
-    const double mean = mean_of(s);
-    for (int64_t i = 0; i < n; i += kLanes) {
-      const Flag flag = mask[i] != 0;
-      const Doubles gap = doubled(only(flag, values[i])) - doubled(only(flag, splat(1))) * mean;
-      spread += gap * gap;
-    }
-    s.spread = lane_total(spread);
+    tiles[count++] = sum_tile(values, mask, n);
   }
   a.sums[index] = pooled(tiles, count, Solo{});
 }
 
-void write_run(const Whiten& a, int64_t index, double mean, double factor) {
+void write_run(const Whiten& a, int64_t index, double mean, float factor) {
+  const float high = float(mean), low = float(mean - high);
   const WhitenRun run(a, index);
   TileView values;
   Tile mask, out;
@@ -55,8 +50,7 @@ void write_run(const Whiten& a, int64_t index, double mean, double factor) {
     mask.read(a.mask, run.row, column, n, 1);
     values.read(a.values, run.row, column, n);
     for (int64_t i = 0; i < n; i += kLanes) {
-      const Real x = __builtin_convertvector((doubled(values[i]) - mean) * factor, Real);
-      store(out.x + i, only(mask[i] != 0, x));
+      store(out.x + i, only(mask[i] != 0, ((values[i] - high) - low) * factor));
     }
     out.write(a.out + run.row * a.width + column, n);
   }
@@ -69,7 +63,7 @@ void whiten(const Whiten& a, const Launch& launch) {
   parallel_for(runs, tokens, launch, [&](int64_t run) { sum_run(a, run); });
   const WhitenSums all = pooled(a.sums, runs, Solo{});
   const double mean = mean_of(all), factor = inverse_deviation(all, a.eps);
-  parallel_for(runs, tokens, launch, [&](int64_t run) { write_run(a, run, mean, factor); });
+  parallel_for(runs, tokens, launch, [&](int64_t run) { write_run(a, run, mean, float(factor)); });
 }
 
 }  // namespace rlfuse::RLFUSE_TARGET

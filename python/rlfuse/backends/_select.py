@@ -52,7 +52,7 @@ def select(request: str, tensor: torch.Tensor) -> Backend:
     """The backend that serves `request` for an op whose leading input is `tensor`."""
     if tensor.dtype == torch.float64:
         return ReferenceBackend()
-    return _resolve(request, tensor.device.type)[1]
+    return _resolve(request, "cpu" if tensor.is_cpu else tensor.device.type)[1]
 
 
 def _check_name(name: str, source: str) -> None:

@@ -62,7 +62,6 @@ def define(
     """
     registered = torch.library.custom_op(f"rlfuse::{name}", forward, mutates_args=())
     registered.register_fake(allocate)
-    eager = forward
 
     if save is not None and backward is not None:
 
@@ -94,7 +93,15 @@ def define(
         registered.register_autograd(differentiate, setup_context=setup)
         methods = {"forward": staticmethod(record), "backward": staticmethod(differentiate)}
         function: Any = type(f"rlfuse_{name}", (torch.autograd.Function,), methods)
-        eager = function.apply
+        # `Function.apply` only adds checks for torch.func, and they cost a tenth of a small loss.
+        unchecked = super(torch.autograd.Function, function).apply
+
+        def eager(*inputs: Any) -> Any:
+            transformed = torch._C._are_functorch_transforms_active()
+            return (function.apply if transformed else unchecked)(*inputs)
+
+    else:
+        eager = forward
 
     def call(*inputs: Any) -> Any:
         return registered(*inputs) if is_traced(inputs[0]) else eager(*inputs)

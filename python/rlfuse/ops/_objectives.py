@@ -7,18 +7,18 @@ stop-gradient. At `level="sequence"`, `r` is `exp(min(mean of d, 10))`. A clip o
 import abc
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from rlfuse.backends._interface import Constants, Estimator, Formula, Kind, Reduction
 from rlfuse.ops import _checks
 
-_ESTIMATORS = {"k1": Estimator.K1, "k2": Estimator.K2, "k3": Estimator.K3, "abs": Estimator.ABS}
+_ESTIMATORS = {x.name.lower(): x.value for x in Estimator if x is not Estimator.NONE}
 _ESTIMATOR_NAMES = (*_ESTIMATORS, *(f"{name}+" for name in _ESTIMATORS))
 _REDUCTIONS = {
-    "token-mean": Reduction.TOKEN_MEAN,
-    "seq-mean-token-mean": Reduction.SEQ_MEAN_TOKEN_MEAN,
-    "seq-mean-token-sum": Reduction.SEQ_MEAN_TOKEN_SUM,
-    "none": Reduction.NONE,
+    "token-mean": Reduction.TOKEN_MEAN.value,
+    "seq-mean-token-mean": Reduction.SEQ_MEAN_TOKEN_MEAN.value,
+    "seq-mean-token-sum": Reduction.SEQ_MEAN_TOKEN_SUM.value,
+    "none": Reduction.NONE.value,
 }
 
 
@@ -32,8 +32,10 @@ class Code(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Objective(abc.ABC):
+    _checked: ClassVar[Code | None] = None  # so that a call need not check the options again
+
     def __post_init__(self) -> None:
-        self._code()
+        object.__setattr__(self, "_checked", self._code())
 
     @abc.abstractmethod
     def _code(self) -> Code:
@@ -209,14 +211,14 @@ class KLPenalty:
 
 
 def encode(code: Code, kl: KLPenalty | None, reduction: str) -> tuple[Formula, Constants]:
-    how = _REDUCTIONS[_checks.choice("reduction", reduction, _REDUCTIONS)].value
+    how = _REDUCTIONS[_checks.choice("reduction", reduction, _REDUCTIONS)]
     p0, p1, p2, p3 = (*code.parameters, 0.0, 0.0, 0.0, 0.0)[:4]
     if kl is None:
         switches, coef, most = (0, 0, 0), 0.0, math.inf
     elif isinstance(kl, KLPenalty):
-        estimator = _ESTIMATORS[kl.estimator.rstrip("+")].value
+        estimator = _ESTIMATORS[kl.estimator.rstrip("+")]
         switches = (estimator, int(kl.estimator.endswith("+")), int(kl.ratio_weighted))
-        coef, most = float(kl.coef), _checks.bound("max_value", kl.max_value)
+        coef, most = float(kl.coef), math.inf if kl.max_value is None else float(kl.max_value)
     else:
         raise TypeError(f"kl must be a KLPenalty or None, got {type(kl).__name__}")
     formula = Formula(code.kind.value, int(code.sequence_level), *switches, how)

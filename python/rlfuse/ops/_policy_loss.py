@@ -70,7 +70,7 @@ def policy_inputs(
 def objective_code(objective: object) -> Code:
     """For a custom objective, the kernel still supplies the penalty and the metrics."""
     if isinstance(objective, Objective):
-        return objective._code()
+        return objective._checked or objective._code()
     if isinstance(objective, type) or not callable(objective):
         raise TypeError(
             f"objective must be an instance such as PPO(), or a function, got {objective!r}"

@@ -95,11 +95,11 @@ def _fake(current: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    tensors = TokenInputs(*inputs[:7])
+    current, _, _, _, _, mask, *_ = inputs
     loss, slopes, summary = output
     ctx.mark_non_differentiable(slopes, summary)
     scale = _library.unversioned(summary)[0]
-    ctx.save_for_backward(tensors.current, tensors.mask if loss.dim() else None, slopes, scale)
+    ctx.save_for_backward(current, mask if loss.dim() else None, slopes, scale)
 
 
 def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, *_: None) -> tuple[Tensor]:
@@ -107,7 +107,8 @@ def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, *_: None) -> tuple
     multiply = Tensor.mul_ if _library.may_overwrite_saved(ctx, grad) else Tensor.mul
     if mask is not None:
         grad = torch.where(mask != 0, grad, 0)
-    return (multiply(slopes, grad * scale).to(current.dtype),)
+    gradient = multiply(slopes, grad * scale)
+    return (gradient if gradient.dtype == current.dtype else gradient.to(current.dtype),)
 
 
 _op = _library.define("token_loss", _forward, _fake, _save, _backward)
