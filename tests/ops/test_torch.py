@@ -148,6 +148,14 @@ def test_runs_on_a_device_whose_values_cannot_be_read(name):
     assert [x.shape for x in outputs] == [x.shape for x in run(*call(name))]
 
 
+@pytest.mark.parametrize("name", OPS)
+def test_a_lazily_negated_view_is_read_with_its_sign(name):
+    function, leaf = call(name)
+    negated = torch.complex(leaf, -leaf).conj().imag
+    assert negated.is_neg()
+    assert_same(run(function, negated), run(function, leaf))
+
+
 def test_python_threads_do_not_disturb_each_other():
     calls = [call(name, rows=6, width=700) for name in OPS if name not in LINEAR_OPS]
     expected = [run(*x) for x in calls]

@@ -31,7 +31,8 @@ def tensor(name: str, x: object, like: Tensor | None = None) -> Tensor:
         raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
     if like is not None and x.device != like.device:
         raise ValueError(f"{name} must be on {like.device}, like the other inputs, got {x.device}")
-    return x
+    # Kernels read the memory itself, which a lazily negated view shares with its negative.
+    return x.resolve_neg()
 
 
 def floats(name: str, x: object, like: Tensor | None = None) -> Tensor:

@@ -162,7 +162,7 @@ class Head:
     def table(self, x: Tensor) -> Tensor:
         """Hidden states or the weight, as a matrix for the sparse kernels, which round fp32."""
         x = x if x.dtype == torch.float32 else x.to(self.dtype)
-        x = x.resolve_neg().reshape(-1, x.shape[-1])
+        x = x.reshape(-1, x.shape[-1])
         return x if x.stride(1) == 1 else x.contiguous()
 
     def score(self, logits: Tensor, rows: Tensor, entropy: bool) -> Scores:
