@@ -10,7 +10,16 @@ from peft import LoraConfig
 from rlfuse.integrations.trl import ADPOConfig, ADPOTrainer, GRPOTrainer
 from support.launch import run_ranks
 from support.tiny_models import save_checkpoint, tiny_model
-from support.trl_runs import check_adpo, check_grpo, digits, letters, make_trainer, train, weights
+from support.trl_runs import (
+    assert_same_change,
+    check_adpo,
+    check_grpo,
+    digits,
+    letters,
+    make_trainer,
+    train,
+    weights,
+)
 
 LORA = LoraConfig(r=4, target_modules=["q_proj", "v_proj", "down_proj"], task_type="CAUSAL_LM")
 TWO_REWARDS = {"rewards": [letters, digits], "reward_weights": [1.0, 0.4]}
@@ -40,6 +49,56 @@ RUNS = {
 @pytest.mark.parametrize("name", RUNS)
 def test_three_sgd_steps_give_trls_weights_and_logs(checkpoint, tmp_path, name):
     check_grpo(checkpoint, tmp_path, **RUNS[name])
+
+
+CHANGES = {
+    "_calculate_rewards": lambda rewards: -rewards,
+    "_generate_and_score_completions": lambda batch: (
+        batch | {"advantages": batch["advantages"] - 1}
+    ),
+    "_get_per_token_logps_and_entropies": lambda scores: (2 * scores[0], *scores[1:]),
+    "_compute_loss": lambda loss: 3 * loss,
+    "get_gamma_weights": lambda weights: 2 * weights,
+}
+FOLLOWED = {
+    "above": ("_calculate_rewards", "_generate_and_score_completions", "_compute_loss"),
+    "beneath": ("_calculate_rewards",),
+}
+
+
+def overriding(name, place):
+    def subclass(cls):
+        class Mixin(cls if place == "above" else trl.GRPOTrainer):
+            pass
+
+        def method(self, *args, **kwargs):
+            return CHANGES[name](getattr(super(Mixin, self), name)(*args, **kwargs))
+
+        setattr(Mixin, name, method)
+        return Mixin if issubclass(Mixin, cls) else type("Both", (cls, Mixin), {})
+
+    return subclass
+
+
+@pytest.mark.parametrize("place", FOLLOWED)
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_subclass_trains_as_the_same_subclass_of_trls(checkpoint, tmp_path, recwarn, name, place):
+    options = {"loss_type": "vespo"} if name == "get_gamma_weights" else {}
+    check_grpo(checkpoint, tmp_path, overriding(name, place), max_steps=1, **options)
+    said = [w for w in recwarn if f"an override of {name}" in str(w.message)]
+    assert len(said) == (name not in FOLLOWED[place])
+
+
+def test_adpo_follows_overridden_rewards_and_names_what_it_cannot_call(checkpoint, tmp_path):
+    def negated(completions, **_):
+        return [-reward for reward in letters(completions)]
+
+    subclass = overriding("_calculate_rewards", "above")(ADPOTrainer)
+    ours = train(make_trainer(subclass, checkpoint, tmp_path, max_steps=1))[0]
+    expected = train(make_trainer(ADPOTrainer, checkpoint, tmp_path, negated, max_steps=1))[0]
+    assert_same_change(ours, expected)
+    with pytest.warns(UserWarning, match="doesn't call the override of _compute_loss"):
+        make_trainer(overriding("_compute_loss", "beneath")(ADPOTrainer), checkpoint, tmp_path)
 
 
 def test_a_router_loss_runs_trls_own_head(tmp_path):

@@ -177,9 +177,9 @@ def check_adpo(checkpoint, folder, **options):
     return logged[1]
 
 
-def check_grpo(checkpoint, folder, **options):
+def check_grpo(checkpoint, folder, subclass=lambda cls: cls, **options):
     ours, theirs = (
-        train(make_trainer(cls, checkpoint, folder, **options))
+        train(make_trainer(subclass(cls), checkpoint, folder, **options))
         for cls in (GRPOTrainer, trl.GRPOTrainer)
     )
     assert_same_change(ours[0], theirs[0])

@@ -20,7 +20,7 @@ from rlfuse.integrations.trl._anchor_file import load_anchor, save_anchor
 from rlfuse.integrations.trl._batch import Batch
 from rlfuse.integrations.trl._grpo import GRPOTrainer
 from rlfuse.integrations.trl._metrics import Tally
-from rlfuse.integrations.trl._obstacles import head_obstacle
+from rlfuse.integrations.trl._obstacles import SCORING, head_obstacle, is_overridden
 from rlfuse.models._anchor import Anchor
 
 _METRICS = ("mean_tau", "kl_penalty", "dropped_prompts", "anchor_kl")
@@ -47,6 +47,9 @@ class ADPOTrainer(GRPOTrainer):
             raise TypeError(f"args must be an ADPOConfig, got {type(args).__name__}")
         super().__init__(model, reward_funcs, args, *rest, **options)
         self._refuse_obstacles({})
+        for name, beneath in ((SCORING, False), ("_compute_loss", True)):
+            if is_overridden(self, name, beneath=beneath):
+                self._say_once(f"ADPO's loss is its own, and doesn't call the override of {name}")
         mode = args.anchor_update_mode
         if self.is_fsdp_enabled and mode != "on_policy":
             raise ValueError(f"anchor_update_mode must be 'on_policy' under FSDP, got {mode!r}")

@@ -1,7 +1,9 @@
 """TRL's trainer, with its head, loss and advantages replaced by ours."""
 
+import contextlib
 import functools
 import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,15 +17,17 @@ from rlfuse.integrations.trl import _advantages
 from rlfuse.integrations.trl._batch import Batch
 from rlfuse.integrations.trl._correction import sampler_ratio
 from rlfuse.integrations.trl._metrics import Tally
-from rlfuse.integrations.trl._obstacles import head_obstacle, loss_obstacle
+from rlfuse.integrations.trl._obstacles import SCORING, head_obstacle, is_overridden, loss_obstacle
 from rlfuse.ops import _checks
+
+_REWARDS = "_calculate_rewards"
 
 
 class GRPOTrainer(trl.GRPOTrainer):
     """Takes what `trl.GRPOTrainer` takes, and logs what it logs.
 
-    `sample_below` samples the head's gradient, as in `rlfuse.linear_logprobs`. An option that can't
-    be fused runs TRL's own code, with one warning.
+    `sample_below` samples the head's gradient, as in `rlfuse.linear_logprobs`. An option or an
+    override that can't be fused runs TRL's own code, with one warning.
     """
 
     def __init__(self, *args: Any, sample_below: float | None = None, **kwargs: Any) -> None:
@@ -32,12 +36,15 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._sample_below = sample_below
         super().__init__(*args, **kwargs)
 
-    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Tensor:
-        self._all_rewards: Tensor = super()._calculate_rewards(*args, **kwargs)
-        return self._all_rewards
-
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
-        batch: dict[str, Any] = super()._generate_and_score_completions(inputs)
+        with self._keeping_rewards():
+            batch: dict[str, Any] = super()._generate_and_score_completions(inputs)
+        if is_overridden(self, "_generate_and_score_completions", beneath=True):
+            self._say_once(
+                "rlfuse can't fuse an override of _generate_and_score_completions, so it leaves "
+                "the advantages as they are"
+            )
+            return batch
         advantages = _advantages.advantages(
             self._all_rewards,
             self.reward_weights,
@@ -46,6 +53,22 @@ class GRPOTrainer(trl.GRPOTrainer):
             self.scale_rewards,
         )
         return {**batch, "advantages": self._own_rows(advantages)}
+
+    @contextlib.contextmanager
+    def _keeping_rewards(self) -> Iterator[None]:
+        """Keeps what TRL is handed. A method of ours would see it before a subclass changed it."""
+        calculate: Callable[..., Tensor] = getattr(self, _REWARDS)
+        own = vars(self).get(_REWARDS)
+
+        def keep(*args: Any, **kwargs: Any) -> Tensor:
+            self._all_rewards = calculate(*args, **kwargs)
+            return self._all_rewards
+
+        setattr(self, _REWARDS, keep)
+        try:
+            yield
+        finally:
+            delattr(self, _REWARDS) if own is None else setattr(self, _REWARDS, own)
 
     def _get_per_token_logps_and_entropies(
         self,
@@ -58,7 +81,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         compute_aux_loss: bool = False,
         **extra: Any,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        if reason := head_obstacle(self, extra):
+        if reason := self._scoring_obstacle(extra):
             unused = "" if self._sample_below is None else ", and sample_below is unused"
             self._say_once(f"rlfuse can't fuse {reason}, so TRL's own head and loss run{unused}")
             rows = model, input_ids, attention_mask, logits_to_keep
@@ -80,7 +103,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         return torch.cat(logprobs), torch.cat(entropies) if entropies else None, None
 
     def _compute_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
-        if head_obstacle(self, inputs):
+        if self._scoring_obstacle(inputs):
             return super()._compute_loss(model, inputs)
         if reason := loss_obstacle(self, inputs):
             self._say_once(f"rlfuse can't fuse {reason}, so TRL's own loss runs on rlfuse's head")
@@ -120,6 +143,11 @@ class GRPOTrainer(trl.GRPOTrainer):
         _tally_objective(tally, kind, log_ratio, advantages, live, correction)
         self._record(tally.read(self.accelerator))
         return out.loss
+
+    def _scoring_obstacle(self, inputs: dict[str, Any]) -> str | None:
+        if is_overridden(self, SCORING, beneath=True):
+            return f"an override of {SCORING}"
+        return head_obstacle(self, inputs)
 
     def _threshold(self, batch: Batch) -> float | None:
         """Under a sampling mask, only an entropy bonus has a dense gradient to sample."""

@@ -2,9 +2,23 @@
 
 from typing import Any
 
+import trl
+
 from rlfuse.models._wrappers import causal_lm, output_layer
 
 _EXTRA_INPUTS = ("pixel_values", "token_type_ids", "mm_token_type_ids")
+
+
+SCORING = "_get_per_token_logps_and_entropies"
+
+
+def is_overridden(trainer: Any, name: str, *, beneath: bool = False) -> bool:
+    """Whether users' code defines a method: anywhere, or only where ours calls it by `super()`."""
+    classes = type(trainer).__mro__
+    ours = [i for i, cls in enumerate(classes) if cls.__module__.startswith("rlfuse.")]
+    theirs = classes[ours[-1] if beneath else 0 : classes.index(trl.GRPOTrainer)]
+    own = any(name in vars(cls) for cls in theirs if not cls.__module__.startswith("rlfuse."))
+    return own or (not beneath and name in vars(trainer))
 
 
 def head_obstacle(trainer: Any, inputs: dict[str, Any]) -> str | None:
@@ -36,6 +50,11 @@ def loss_obstacle(trainer: Any, inputs: dict[str, Any]) -> str | None:
     by_sequence = trainer.importance_sampling_level == "sequence" or trainer.loss_type == "vespo"
     return _first(
         {
+            f"an override of {SCORING}": is_overridden(trainer, SCORING),
+            "an override of _compute_loss": is_overridden(trainer, "_compute_loss", beneath=True),
+            "an override of get_gamma_weights": (
+                trainer.loss_type == "vespo" and is_overridden(trainer, "get_gamma_weights")
+            ),
             "top_entropy_quantile": trainer.top_entropy_quantile < 1,
             "off_policy_mask_threshold": trainer.off_policy_mask_threshold is not None,
             "use_adaptive_entropy": trainer.use_adaptive_entropy,
