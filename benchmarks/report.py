@@ -1,4 +1,4 @@
-"""Rewrites the tables and the plot in docs/benchmarks.md from benchmarks/results.
+"""Rewrites the tables and the plot in docs/benchmarks.md and sparse.md from benchmarks/results.
 
 python benchmarks/report.py
 
@@ -16,6 +16,13 @@ from matplotlib.figure import Figure
 
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parents[1] / "docs"
+
+LEARNING = {
+    ("head", "held_out_loss"): "GSM8K: held-out loss",
+    ("head", "unseen_tokens_loss"): "GSM8K: the same, on tokens that were never a target",
+    ("demo", "held_out_loss"): "Demo: held-out loss",
+    ("demo", "mean_training_reward"): "Demo: mean reward over all steps (higher is faster)",
+}
 
 Times = dict[str, float]
 
@@ -77,6 +84,27 @@ def training_table() -> str:
     return table(["Answers", "rlfuse, s", "TRL, s", "Ratio"], rows)
 
 
+def error_table() -> str:
+    rows = [
+        [f"2^-{x['power']}", f"{x['kept']:.0f}", str(x["draws"])]
+        + [f"{x[name]:.3%}" for name in ("hidden", "weight")]
+        for x in load("sampled_error")
+    ]
+    return table(["θ", "Kept per row", "Draws", "Hidden states", "Weight"], rows)
+
+
+def learning_table() -> str:
+    rows = []
+    for (case, key), title in LEARNING.items():
+        runs = load(f"learning_{case}")
+        columns = (
+            ", ".join(f"{x[key]:.4f}" for x in runs if bool(x["sample_below"]) == sampled)
+            for sampled in (False, True)
+        )
+        rows.append([title, *columns])
+    return table(["Measure", "Exact, by seed", "Sampled, by seed"], rows)
+
+
 def hardware(run: Any) -> str:
     info = run["machine_info"]
     cpu = info["cpu"]["brand_raw"]
@@ -126,16 +154,17 @@ def main() -> None:
         "huge pages": speed_table(races(load("huge_pages"))),
         "memory": memory_table(),
         "training": training_table(),
+        "error": error_table(),
+        "learning": learning_table(),
     }
-    page = DOCS / "benchmarks.md"
-    pattern = r"<!-- ([a-z ]+) -->\n.*?<!-- /\1 -->"
-    filled = re.sub(
-        pattern,
-        lambda m: f"<!-- {m[1]} -->\n{parts[m[1]]}\n<!-- /{m[1]} -->",
-        page.read_text(),
-        flags=re.DOTALL,
-    )
-    page.write_text(filled)
+    for page in (DOCS / "benchmarks.md", DOCS / "sparse.md"):
+        filled = re.sub(
+            r"<!-- ([a-z ]+) -->\n.*?<!-- /\1 -->",
+            lambda m: f"<!-- {m[1]} -->\n{parts[m[1]]}\n<!-- /{m[1]} -->",
+            page.read_text(),
+            flags=re.DOTALL,
+        )
+        page.write_text(filled)
     plot(runs)
 
 

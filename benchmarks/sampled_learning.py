@@ -1,10 +1,10 @@
 """Whether sampled gradients learn as well as exact ones, by held-out loss over three seeds.
 
 python benchmarks/sampled_learning.py demo RESULTS.json
-python benchmarks/sampled_learning.py head|model RESULTS.json GSM8K_FOLDER
+python benchmarks/sampled_learning.py head RESULTS.json GSM8K_FOLDER
 
-`demo` is the default run of `rlfuse train`. The others are supervised, and train the head alone or
-the whole model. The folder holds GSM8K's train.jsonl and test.jsonl. Under one seed, the exact and
+`demo` is the default run of `rlfuse train`. `head` is supervised, and trains a copy of the head
+alone. The folder holds GSM8K's train.jsonl and test.jsonl. Under one seed, the exact and
 the sampled run see the same data in the same order.
 """
 
@@ -13,7 +13,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -22,7 +21,6 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlfuse
-from rlfuse import models
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THETA, SEEDS, STEPS = 2**-12, (0, 1, 2), 100
@@ -61,10 +59,6 @@ def read_problems(file: Path, count: int) -> list[Problem]:
     return problems
 
 
-def load_model() -> torch.nn.Module:
-    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-
-
 @torch.no_grad()
 def answer_states(model: torch.nn.Module, problems: list[Problem]) -> tuple[Tensor, Tensor]:
     """The hidden state before each answer token, and those tokens."""
@@ -82,7 +76,7 @@ def held_out(states: tuple[Tensor, Tensor], weight: Tensor, seen: Tensor) -> dic
 
 
 def head_runs(train: list[Problem], test: list[Problem]) -> Run:
-    model = load_model()
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     (hidden, targets), test_states = answer_states(model, train), answer_states(model, test)
 
     def run(seed: int, theta: float | None) -> dict[str, float]:
@@ -101,33 +95,12 @@ def head_runs(train: list[Problem], test: list[Problem]) -> Run:
     return run
 
 
-def model_run(
-    train: list[Problem], test: list[Problem], seed: int, theta: float | None
-) -> dict[str, float]:
-    """One problem a step, at the trainer's default learning rate. The head is the embedding too."""
-    torch.manual_seed(seed)
-    chosen = [train[i] for i in torch.randperm(len(train))[:STEPS]]
-    model = load_model()
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-5, fused=True)
-    for ids, mask in chosen:
-        optimizer.zero_grad()
-        out = models.policy_loss(
-            model, ids, None, torch.ones(1), loss_mask=mask, sample_below=theta
-        )
-        out.loss.backward()
-        optimizer.step()
-    seen = torch.cat([ids[mask] for ids, mask in chosen])
-    return held_out(answer_states(model, test), model.lm_head.weight, seen)
-
-
 def main(case: str, results: str, folder: str = "") -> None:
     run: Run = demo
     if case != "demo":
         train = read_problems(Path(folder, "train.jsonl"), TRAIN_PROBLEMS)
         test = read_problems(Path(folder, "test.jsonl"), TEST_PROBLEMS)
-        run = {"head": head_runs, "model": lambda *data: partial(model_run, *data)}[case](
-            train, test
-        )
+        run = head_runs(train, test)
     rows = []
     for seed in SEEDS:
         for theta in (None, THETA):

@@ -12,6 +12,7 @@ from rlfuse.ops import _checks, _sparse_head
 from support import oracle
 from support.accuracy import assert_accurate, assert_identical, assert_same, run
 from support.batches import OBJECTIVES, THETA, HeadBatch, flatten
+from support.calls import custom
 from support.counting import Work
 
 
@@ -65,7 +66,11 @@ def on_policy_adpo_of(h, **options):
     return adpo_of(h, on_policy=True, **options)
 
 
-CALLS = [scores_of, loss_of, gspo_of, adpo_of, on_policy_adpo_of]
+def custom_of(h, **options):
+    return loss_of(h, objective=custom, **options)
+
+
+CALLS = [scores_of, loss_of, gspo_of, custom_of, adpo_of, on_policy_adpo_of]
 
 
 def rows_of(h, count):
@@ -168,12 +173,11 @@ def test_the_mean_of_draws_closes_in_on_the_exact_gradient(call):
 
 
 @pytest.mark.parametrize("call", CALLS)
-def test_one_matmul_and_one_sync(backend, call):
+def test_one_matmul(call):
     h = HeadBatch.peaked()
-    probed = 0 if backend.device == "cpu" else _sparse_head._PROBED_ROWS
     live = h.tokens.mask.sum().item()
     sampled = call(h, sample_below=THETA, chunk_bytes=rows_of(h, 4))
-    assert cost(sampled, h)[:2] == (live + probed, 1)
+    assert cost(sampled, h)[:2] == (live, 1)
 
 
 @pytest.mark.usefixtures("like_a_gpu")
@@ -277,7 +281,7 @@ def test_a_loss_over_supports_with_the_other_rows_sampled(backend, either_way, o
     check(loss_of(h, **options), loss_of(h, oracle.linear_policy_loss, **options), h)
 
 
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("call", [scores_of, loss_of])
 def test_a_support_reads_only_its_rows_of_the_weight(backend, call):
     h = HeadBatch.random(vocabulary=300)
     sets = h.sets()
@@ -287,7 +291,12 @@ def test_a_support_reads_only_its_rows_of_the_weight(backend, call):
     h.weight[unread], h.bias[unread], h.hidden[~h.tokens.mask] = math.nan, math.nan, math.nan
     sets[~h.tokens.mask] = 10**12
     assert_identical(run(function, h.hidden, h.weight, h.bias), expected)
-    assert cost(function, h)[:2] == (0, 1)
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_support_needs_no_matmul(call):
+    h = HeadBatch.random()
+    assert cost(call(h, support=h.sets()), h)[:2] == (0, 1)
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -52,7 +52,11 @@ def recycled(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     owner = np.frombuffer(region, np.uint8, size)
     weakref.finalize(owner, _release, region).atexit = False
     _native.advise_huge_pages(owner.ctypes.data, size)
-    return like.new_empty(0, dtype=dtype).set_(torch.from_numpy(owner).untyped_storage(), 0, shape)
+    return (
+        like.new_empty(0, dtype=dtype)
+        .set_(torch.from_numpy(owner).untyped_storage())
+        .resize_(shape)
+    )
 
 
 def _release(region: mmap.mmap) -> None:
