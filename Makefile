@@ -115,7 +115,7 @@ bench: install
 	mkdir -p $(MEASURED)
 	$(BIN)/pytest benchmarks -q --benchmark-json=$(MEASURED)/speed.json
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest benchmarks -q --benchmark-json=$(MEASURED)/huge_pages.json \
-		-k '(logprobs-fp32 or logprobs-bf16 or linear) and not (thread or ten or padding)'
+		-k 'fp32-rlfuse or fp32-torch or bf16-rlfuse or bf16-torch or sampled-rlfuse or sampled-torch'
 	$(BIN)/python benchmarks/memory.py $(MEASURED)/memory.json
 	$(BIN)/python benchmarks/sampled_error.py $(MEASURED)/sampled_error.json
 	$(BIN)/python benchmarks/training_step.py $(MEASURED)/training_step.json
