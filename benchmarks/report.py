@@ -9,6 +9,7 @@ that no ratio mixes two runs.
 import json
 import re
 import statistics
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -138,7 +139,7 @@ def plot(runs: dict[str, Any]) -> None:
             [name.split(",")[0] for name in racing], list(racing.values()), color=colours
         )
         axes.bar_label(bars, [milliseconds(seconds) for seconds in racing.values()], padding=3)
-        axes.set_title(title.replace("`", ""), fontsize=10, loc="left")
+        axes.set_title(textwrap.fill(title.replace("`", ""), 52), fontsize=10, loc="left")
         axes.set_xlabel(hardware(runs[title]), fontsize=8, color="gray", loc="left")
         axes.set_xticks([])
         axes.margins(x=0.15)
