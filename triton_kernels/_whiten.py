@@ -13,7 +13,7 @@ from ._math import at_least
 from ._sequences import SUMS, add_up, field, live_tokens, read, store_all, wide_sum
 
 COUNT, TOTAL, SPREAD = map(tl.constexpr, range(3))
-_RUN = 1024
+_RUN = 512
 
 
 @triton.jit
