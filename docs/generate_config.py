@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from rlfuse.train._aliases._rules import Alias, Ignored, Refused
-from rlfuse.train._aliases._table import TABLE
-from rlfuse.train._reports._config import EvalSettings
-from rlfuse.train._schema import Key, Schema, kinds
+from rlfuse.config import EvalSettings
+from rlfuse.config._aliases._rules import Alias, Ignored, Refused
+from rlfuse.config._aliases._table import TABLE
+from rlfuse.config._schema import Key, Schema, kinds
 
 PAGE = Path(__file__).with_name("config.md")
 MARK = "<!-- `python docs/generate_config.py` writes the rest of this page. -->"

@@ -9,14 +9,11 @@ from pathlib import Path
 
 from rlfuse import cli
 from rlfuse.agents._server import Routes
-from rlfuse.control._config import ControlConfig
+from rlfuse.config import ALGORITHMS, OBJECTIVES, EvalSettings, GymConfig, LanguageConfig
+from rlfuse.config._aliases._honoured import HONOURED
+from rlfuse.config._schema import Schema
 from rlfuse.integrations.verl._estimators import ESTIMATORS
 from rlfuse.integrations.verl._losses import LOSSES
-from rlfuse.train._aliases._honoured import HONOURED
-from rlfuse.train._language._config import Config
-from rlfuse.train._learning._presets import ALGORITHMS, OBJECTIVES
-from rlfuse.train._reports._config import EvalSettings
-from rlfuse.train._schema import Schema
 
 LISTED = Path(__file__).with_name("public_surface.txt")
 PACKAGE = Path(__file__).parents[1] / "python"
@@ -70,8 +67,8 @@ def surface():
             else:
                 yield f"{full} is {seen[id(thing)]}"
     for kind, schema in (
-        ("language", Config),
-        ("gymnasium", ControlConfig),
+        ("language", LanguageConfig),
+        ("gymnasium", GymConfig),
         ("eval", EvalSettings),
     ):
         yield from (f"{kind} key {key}" for key in Schema(schema).keys)

@@ -8,10 +8,9 @@ import gymnasium as gym
 import pytest
 
 from rlfuse.agents import RL
+from rlfuse.config import TrainSection, read_settings
 from rlfuse.control import create_sac_trainer, load_policy
 from rlfuse.train import fit
-from rlfuse.train._learning._config import TrainConfig
-from rlfuse.train._settings import read_settings
 from support.in_process import train_in_folder
 from support.runs import learning, metrics_of
 
@@ -43,7 +42,7 @@ def test_a_run_from_before_sampled_gradients_stays_exact(monkeypatch):
 
     monkeypatch.setattr("rlfuse.train._fit.run_job", lambda job: job)
     settings = {**read_settings("adpo/config.yaml"), "run.dir": "adpo"}
-    assert threshold(settings | {"run.dir": "new"}) == TrainConfig.sample_below
+    assert threshold(settings | {"run.dir": "new"}) == TrainSection.sample_below
     for steps in (3, 4):  # The first resumption rewrites config.yaml.
         assert threshold(settings) is None
         assert RL({"run.dir": "adpo"})._config.train.sample_below is None

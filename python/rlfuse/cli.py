@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from rlfuse._doctor import doctor
-from rlfuse.data._config import DataConfig
-from rlfuse.data._preview import preview
+from rlfuse.config import DataSection
+from rlfuse.data import preview
 
 __all__ = ["main"]
 
@@ -153,16 +153,15 @@ def _add_plot(commands: Any) -> None:
 def _train(arguments: argparse.Namespace) -> None:
     if not arguments.dry_run and (arguments.gpus, arguments.gpu_memory) != (None, None):
         raise ValueError("--gpus and --gpu-memory need --dry-run")
-    from rlfuse.train import fit
-    from rlfuse.train._kinds import build_job
-    from rlfuse.train._settings import build_config, read_settings
+    from rlfuse.config import build_config, read_settings
+    from rlfuse.train import build_job, fit
 
     words = list(arguments.words)
     has_file = words and ("=" not in words[0] or os.path.isfile(words[0]))
     settings = read_settings(words.pop(0) if has_file else None, words)
     if arguments.dry_run:
         job = build_job(build_config(settings))
-        from rlfuse.train._dry_run import describe
+        from rlfuse.train import describe
 
         print(describe(job, arguments.gpus, arguments.gpu_memory))
     else:
@@ -170,7 +169,7 @@ def _train(arguments: argparse.Namespace) -> None:
 
 
 def _eval(arguments: argparse.Namespace) -> None:
-    from rlfuse.train._eval import run_eval
+    from rlfuse.train import run_eval
 
     run_eval(arguments.target, arguments.words)
 
@@ -181,13 +180,13 @@ def _data(arguments: argparse.Namespace) -> None:
         print(json.dumps(task, default=str))
 
 
-def _data_config(words: Sequence[str]) -> DataConfig:
+def _data_config(words: Sequence[str]) -> DataSection:
     texts = {key: text for key, _, text in (word.partition("=") for word in words)}
     if texts.keys() <= {"data.prompt_key", "data.answer_key"} and all(texts.values()):
         # These need no `train` extra.
         columns: dict[str, Any] = {key.removeprefix("data."): texts[key] for key in texts}
-        return DataConfig(**columns)
-    from rlfuse.train._settings import build_config, read_settings
+        return DataSection(**columns)
+    from rlfuse.config import build_config, read_settings
 
     settings = read_settings(None, words)
     for key in settings:
@@ -195,12 +194,12 @@ def _data_config(words: Sequence[str]) -> DataConfig:
             raise ValueError(
                 f"expected data.prompt_key=COLUMN or another data.* key but data.train, got {key}"
             )
-    config: DataConfig = build_config(settings).data
+    config: DataSection = build_config(settings).data
     return config
 
 
 def _plot(arguments: argparse.Namespace) -> None:
-    from rlfuse.train._reports._plot import plot_runs
+    from rlfuse.train import plot_runs
 
     path = plot_runs(
         [Path(run).expanduser() for run in arguments.words],

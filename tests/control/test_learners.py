@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import distributions
 
+from rlfuse.config import build_config
 from rlfuse.control._descent import Descent
 from rlfuse.control._learner import ControlLearner, design_for
 from rlfuse.control._off_policy import squashed_gaussian
@@ -16,7 +17,6 @@ from rlfuse.control._ppo import VectorAgent, clipped_gaussian
 from rlfuse.control._records import Experience, Transitions
 from rlfuse.control._replay import Replay
 from rlfuse.control._spaces import read_actions, read_states
-from rlfuse.train._settings import build_config
 from support.control_envs import box
 
 ACTIONS = box([-1, -1], [1, 1])

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from rlfuse.config import DataSection
 from rlfuse.data import read_tasks
-from rlfuse.data._config import DataConfig
 from rlfuse.data._preview import preview
 from rlfuse.data._splits import load_splits
 
@@ -38,14 +38,14 @@ def answers(tasks):
 
 
 def test_the_held_out_tasks_are_those_of_the_first_release(tmp_path):
-    train, val = load_splits(DataConfig(train=save(tmp_path / "t.jsonl", rows(200))))
+    train, val = load_splits(DataSection(train=save(tmp_path / "t.jsonl", rows(200))))
     order = np.random.default_rng(0).permutation(200).tolist()
     assert (answers(train), answers(val)) == (sorted(order[32:]), order[:32])
 
 
 def test_stored_tasks_are_a_sequence_that_outlives_its_file(tmp_path):
     path = tmp_path / "t.jsonl"
-    config = DataConfig(train=save(path, rows(9)), val=str(path), val_size=2)
+    config = DataSection(train=save(path, rows(9)), val=str(path), val_size=2)
     expected = list(read_tasks(path))
     train, val = load_splits(config)
     path.unlink()
@@ -56,13 +56,13 @@ def test_stored_tasks_are_a_sequence_that_outlives_its_file(tmp_path):
 
 
 def test_rows_from_python_may_hold_functions():
-    train, _ = load_splits(DataConfig(), ({**row, "check": lambda: 7} for row in rows(4)))
+    train, _ = load_splits(DataSection(), ({**row, "check": lambda: 7} for row in rows(4)))
     assert train[0].extra["check"]() == 7
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])
 def test_a_large_file_is_not_held_as_python_objects(tmp_path, suffix):
-    config = DataConfig(train=save(tmp_path / f"t.{suffix}", rows(2000, text="x" * 3000)))
+    config = DataSection(train=save(tmp_path / f"t.{suffix}", rows(2000, text="x" * 3000)))
     next(read_tasks(config.train))  # imports aren't the subject
     tracemalloc.start()
     try:
@@ -102,20 +102,20 @@ def test_a_hub_name_goes_to_datasets_with_its_config_and_splits(datasets, reposi
     real, mirror = datasets.load_dataset, {"owner/sums-v0.1": repository}
     monkeypatch.setattr(datasets, "load_dataset", lambda name, *rest: real(mirror[name], *rest))
     name = "owner/sums-v0.1"
-    train, val = load_splits(DataConfig(train=name, val=f"hf:{name}", hub_config="hard"))
+    train, val = load_splits(DataSection(train=name, val=f"hf:{name}", hub_config="hard"))
     assert (answers(train), answers(val)) == ([100, 101, 102, 103, 104], [150, 151])
     assert (train[1].source, train[1].origin) == (name, f"{name}, split train, row 2")
-    swapped = DataConfig(train=name, hub_config="easy", train_split="test", val_split="train")
+    swapped = DataSection(train=name, hub_config="easy", train_split="test", val_split="train")
     assert list(map(answers, load_splits(swapped))) == [[50, 51], [0, 1, 2, 3, 4]]
 
 
 def test_a_wrong_config_split_or_name_is_explained(datasets, repository):
     with pytest.raises(ValueError, match=r"easy.*hard.*data\.hub_config"):
-        load_splits(DataConfig(train=repository))
+        load_splits(DataSection(train=repository))
     with pytest.raises(ValueError, match=r"no split dev; set data\.val_split .*'test'"):
-        load_splits(DataConfig(train=repository, hub_config="easy", val_split="dev"))
+        load_splits(DataSection(train=repository, hub_config="easy", val_split="dev"))
     with pytest.raises(ValueError, match="owner/absent can't be read as a file, or a hub data"):
-        load_splits(DataConfig(train="owner/absent"))
+        load_splits(DataSection(train="owner/absent"))
 
 
 def test_a_folder_from_save_to_disk(datasets, tmp_path):
@@ -139,24 +139,24 @@ def test_a_mistyped_file_is_not_looked_up_on_the_hub(tmp_path, monkeypatch, name
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(ValueError, match=f"{name} doesn't exist; .*{hint}"):
-        load_splits(DataConfig(train=name))
+        load_splits(DataSection(train=name))
 
 
 def test_a_hub_name_without_datasets_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(ImportError, match=r"rlfuse\[train\]"):
-        load_splits(DataConfig(train="owner/sums"))
+        load_splits(DataSection(train="owner/sums"))
 
 
 @pytest.mark.parametrize("key", ["hub_config", "train_split", "val_split", "decimal_mark"])
 def test_a_key_that_does_not_apply_is_an_error(key):
     with pytest.raises(ValueError, match=f"data.{key} is for "):
-        load_splits(DataConfig(**{key: "comma"}))
+        load_splits(DataSection(**{key: "comma"}))
 
 
 def test_the_preview_has_every_task_as_it_is_sent(tmp_path):
     path = save(tmp_path / "t.csv", rows(2))
-    shown = list(preview(DataConfig(train=path, system_prompt="S", prompt_template="<{prompt}>")))
+    shown = list(preview(DataSection(train=path, system_prompt="S", prompt_template="<{prompt}>")))
     system = {"role": "system", "content": "S"}
     assert shown == [
         {"prompt": [system, {"role": "user", "content": f"<?{n}>"}], "answer": str(n)}

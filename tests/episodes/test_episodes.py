@@ -8,12 +8,10 @@ from dataclasses import replace
 
 import pytest
 
-from rlfuse.rewards._config import RewardConfig
-from rlfuse.rollout._episodes._config import EpisodeConfig
+from rlfuse.config import EnvSection, EpisodeSection, RewardSection
 from rlfuse.rollout._records import Request, Sampling
 from rlfuse.rollout._reward import make_reward
 from rlfuse.rollout._sampler import TransformersSampler
-from rlfuse.rollout.environments._config import EnvConfig
 from rlfuse.rollout.environments._hosted import Host
 from rlfuse.rollout.environments._react import INSTRUCTIONS
 from rlfuse.rollout.environments._world import EnvironmentWorld
@@ -30,19 +28,19 @@ from support.episodes import (
 )
 from support.tiny_models import tiny_model
 
-ENV = EnvConfig(name=f"{OWN}:Obedient", kwargs={"greeting": "hi"})
+ENV = EnvSection(name=f"{OWN}:Obedient", kwargs={"greeting": "hi"})
 
 
 @pytest.fixture(scope="module")
 def host():
-    with closing(Host(ENV, EpisodeConfig(timeout=5))) as started:
+    with closing(Host(ENV, EpisodeSection(timeout=5))) as started:
         yield started
 
 
 @pytest.fixture
 def worker(host):
     def make(env=None, reward=None, sampler=None, **limits):
-        world = EnvironmentWorld(host, replace(ENV, **env or {}), EpisodeConfig(**limits))
+        world = EnvironmentWorld(host, replace(ENV, **env or {}), EpisodeSection(**limits))
         return scripted_worker(world, reward, sampler, **limits)
 
     return make
@@ -177,7 +175,7 @@ def test_an_environment_that_errs_hangs_or_dies_costs_only_its_episode(worker, t
 
 def test_a_final_response_is_scored_by_the_reward(worker):
     task = saying("pay 2", "Well, <response>42</response>", answer="42")
-    with closing(make_reward(RewardConfig(name="exact"), [task], [])) as reward:
+    with closing(make_reward(RewardSection(name="exact"), [task], [])) as reward:
         (one,) = play(worker(reward=reward), task)
     assert (one.text, one.reward, one.transcript[-1]["reward"]) == ("42", 3, 1)
 

@@ -10,10 +10,8 @@ import psutil
 import pytest
 import torch
 
-from rlfuse.rollout._episodes._config import EpisodeConfig
-from rlfuse.rollout.environments._config import EnvConfig
+from rlfuse.config import ALGORITHMS, EnvSection, EpisodeSection
 from rlfuse.rollout.environments._server import Server
-from rlfuse.train._learning._presets import ALGORITHMS
 from rlfuse.train._reports._writers import open_writers
 from support.agentgym_server import serving
 from support.episodes import OWN, PLAIN, REWRITING, SUPPORT, chat_tokenizer, has_ended, wait_until
@@ -131,7 +129,7 @@ def test_the_run_outlives_its_server_and_says_so(settings, tmp_path, fault, fate
 
 
 def refusal(folder, **env):
-    server = Server(EnvConfig(name="textcraft", **env), EpisodeConfig(start_timeout=3))
+    server = Server(EnvSection(name="textcraft", **env), EpisodeSection(start_timeout=3))
     with pytest.raises(ValueError, match="env") as caught, server.running(folder):
         pass
     return str(caught.value)

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from rlfuse.rewards._config import RewardConfig
+from rlfuse.config import RewardSection
 from rlfuse.rollout._reward import make_reward
 from rlfuse.rollout._tool_calls import ToolCall, write_call
 from support.episodes import (
@@ -48,7 +48,7 @@ def calculator():
 def test_the_calculator_answers_and_the_final_turn_is_scored(calculator):
     turns = calculate("347*29") + calculate("1/4"), "### ANSWER: 10063 ###"
     right, wrong = saying(*turns, answer="10063"), saying(*turns, answer="2/3")
-    with closing(make_reward(RewardConfig(name="calc_x"), [right], [wrong])) as reward:
+    with closing(make_reward(RewardSection(name="calc_x"), [right], [wrong])) as reward:
         worker = scripted_worker(calculator, reward)
         one, other = play(worker, right, wrong)
     assert said(one, "tool") == ["10063", "0.25"]

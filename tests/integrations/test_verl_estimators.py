@@ -10,8 +10,7 @@ from verl.trainer.ppo.ray_trainer import compute_advantage
 from verl.workers.config import ActorConfig
 
 import rlfuse
-from rlfuse.train._learning._algorithm_config import AlgorithmConfig
-from rlfuse.train._settings import build_config, read_settings
+from rlfuse.config import AlgorithmSection, build_config, read_settings
 from support.host_batches import assert_same, grid, poisoned, token_batch
 
 NAMES = ["grpo", "rloo", "reinforce_plus_plus", "reinforce_plus_plus_baseline"]
@@ -100,6 +99,6 @@ def test_another_anchor_gets_the_command_that_trains_with_it():
     with pytest.raises(ValueError, match="rlfuse train") as error:
         estimate("rlfuse_adpo", b.token_advantages, b.mask, adpo=options)
     words = shlex.split(str(error.value).splitlines()[-1])[2:]
-    expected = AlgorithmConfig(name="adpo", **options)
+    expected = AlgorithmSection(name="adpo", **options)
     expected.resolve()
     assert build_config(read_settings(None, words)).algorithm == expected

@@ -14,15 +14,15 @@ from contextlib import closing
 import psutil
 import pytest
 
+from rlfuse.config import RewardSection
 from rlfuse.data import Task
-from rlfuse.rewards._config import RewardConfig
 from rlfuse.rollout._reward import Reward
 
 TASK = Task(prompt=(), answer="1")
 
 
 def scores(spec, texts, kwargs=None, **keys):
-    reward = pickle.loads(pickle.dumps(Reward(spec, kwargs, RewardConfig(**keys))))
+    reward = pickle.loads(pickle.dumps(Reward(spec, kwargs, RewardSection(**keys))))
     with closing(reward), ThreadPoolExecutor(1) as threads:  # off the main thread, as in Ray
         return threads.submit(reward.score, [(TASK, text) for text in texts]).result(240)
 

@@ -4,8 +4,8 @@ from functools import partial
 import pytest
 from ray import cluster_resources
 
+from rlfuse.config import RewardSection
 from rlfuse.data import Task
-from rlfuse.rewards._config import RewardConfig
 from rlfuse.rewards._ray_use import uses_ray
 from rlfuse.rollout._reward import Reward
 
@@ -50,5 +50,5 @@ def test_ray_is_found_however_it_is_reached(wrap):
 def test_such_a_function_stays_in_the_rollout_worker():
     task = Task(prompt=())
     assert Reward(imports_it)(task, "") == os.getpid()
-    assert Reward(imports_it, config=RewardConfig(timeout=5))._parts[0].isolated
+    assert Reward(imports_it, config=RewardSection(timeout=5))._parts[0].isolated
     assert Reward(process)._parts[0].isolated

@@ -13,15 +13,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rlfuse.rollout._config import RolloutConfig
+from rlfuse.config import ModelSection, RolloutSection, build_config
 from rlfuse.rollout._engines import make_sampler
-from rlfuse.rollout._model_config import ModelConfig
 from rlfuse.rollout._records import Prompt, Sampling
 from rlfuse.rollout._vllm._isolation import isolated
 from rlfuse.rollout._vllm._sampler import completion
 from rlfuse.rollout._vllm._weights import CheckpointFormat, load_skeleton
 from rlfuse.train import fit
-from rlfuse.train._settings import build_config
 from support.tiny_models import save_checkpoint, tiny_model
 
 ROOT = Path(__file__).parents[2]
@@ -46,8 +44,8 @@ def test_the_missing_extra_is_named_before_anything_starts(tmp_path, monkeypatch
 
 def test_the_transformers_sampler_computes_in_the_models_dtype(tmp_path):
     def logprob(dtype):
-        model = ModelConfig(path=save_checkpoint(tmp_path), dtype=dtype)
-        sampler = make_sampler(model, RolloutConfig(), device="cpu")
+        model = ModelSection(path=save_checkpoint(tmp_path), dtype=dtype)
+        sampler = make_sampler(model, RolloutSection(), device="cpu")
         sampler.load_weights({"model.norm.weight": torch.full([32], 2.0).numpy()})
         greedy = Sampling(max_new_tokens=1, temperature=0)
         return sampler.sample([Prompt([5, 6, 7], 1, seed=0)], greedy)[0][0].logprobs[0]

@@ -1,18 +1,17 @@
 import pytest
 
+from rlfuse.config import DataSection, build_config
 from rlfuse.data import read_tasks
-from rlfuse.data._config import DataConfig
 from rlfuse.data._splits import load_splits
 from rlfuse.rollout._prompts import Prompter
 from rlfuse.train._language._preflight import fitting_tasks
-from rlfuse.train._settings import build_config
 from support.tiny_models import save_checkpoint, tiny_tokenizer
 
 
 def sent(row, tokenizer=None, **keys):
     tokenizer = tokenizer or tiny_tokenizer()
     (task,) = read_tasks([row])
-    return tokenizer.decode(Prompter(tokenizer, DataConfig(**keys)).encode(task))
+    return tokenizer.decode(Prompter(tokenizer, DataSection(**keys)).encode(task))
 
 
 def chat(*pairs):
@@ -51,7 +50,7 @@ def test_the_row_that_a_chat_template_refuses_is_named():
     tokenizer.chat_template += "{% if messages[1] %}{{ raise_exception('no') }}{% endif %}"
     tasks = list(read_tasks([{"prompt": "q"}, chat(("system", "S"), ("user", "q"))]))
     with pytest.raises(ValueError, match=r"row 2: the model's chat template refuses it: no"):
-        Prompter(tokenizer, DataConfig()).texts(tasks)
+        Prompter(tokenizer, DataSection()).texts(tasks)
 
 
 def test_a_model_without_a_chat_template_takes_a_template_but_no_system_prompt():

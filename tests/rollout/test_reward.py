@@ -3,11 +3,10 @@ import pickle
 
 import pytest
 
+from rlfuse.config import RewardSection, build_config, read_settings
 from rlfuse.data import Task, read_tasks
 from rlfuse.rewards import _lookup, register
-from rlfuse.rewards._config import RewardConfig
 from rlfuse.rollout._reward import Reward, default_reward, make_reward
-from rlfuse.train._settings import build_config, read_settings
 from support.in_process import make_job, run_here
 from support.tiny_models import save_checkpoint
 
@@ -91,7 +90,7 @@ def test_good_accuracy_reports_unreadable_gold_answers_and_stops_on_time():
     with pytest.raises(ValueError, match=r"row 2: .*can't read .*'no idea'\n.*row 4: .*\nCorrect"):
         configured("name=good_accuracy", "workers=1", tasks=tasks)
 
-    reward = Reward("good_accuracy", config=RewardConfig(timeout=4, workers=1))
+    reward = Reward("good_accuracy", config=RewardSection(timeout=4, workers=1))
     texts = [(0, "1/2"), (1, "no idea"), (0, "$9^{9^{9^{9^{9}}}}$")]
     right, unreadable, slow = reward.score([(tasks[row], text) for row, text in texts])
     reward.close()

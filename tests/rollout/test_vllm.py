@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 import torch
 
+from rlfuse.config import ModelSection, RolloutSection
 from rlfuse.rollout._checkpoint import load_model
-from rlfuse.rollout._config import RolloutConfig
 from rlfuse.rollout._engines import make_sampler
-from rlfuse.rollout._model_config import ModelConfig
 from rlfuse.rollout._records import Prompt, Sampling
 from rlfuse.train import fit
 from support.lessons import learner_of, single_turns
@@ -64,8 +63,8 @@ def path(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine(path):
-    config = RolloutConfig(engine="vllm", gpu_memory_utilization=0.1, replay_support=True)
-    with closing(make_sampler(ModelConfig(path=path), config, device="cpu")) as sampler:
+    config = RolloutSection(engine="vllm", gpu_memory_utilization=0.1, replay_support=True)
+    with closing(make_sampler(ModelSection(path=path), config, device="cpu")) as sampler:
         yield sampler
 
 

@@ -6,14 +6,11 @@ from pathlib import Path
 
 import psutil
 
+from rlfuse.config import DataSection, EnvSection, EpisodeSection, ToolsSection
 from rlfuse.data import Task
-from rlfuse.data._config import DataConfig
-from rlfuse.rollout._episodes._config import EpisodeConfig
 from rlfuse.rollout._episodes._worker import EpisodeWorker
 from rlfuse.rollout._records import Completion, Request, Sampling
-from rlfuse.rollout._tools._config import ToolsConfig
 from rlfuse.rollout._worlds import make_world
-from rlfuse.rollout.environments._config import EnvConfig
 from support.tiny_models import tiny_tokenizer
 
 SUPPORT = Path(__file__).parent
@@ -70,12 +67,14 @@ def saying(*lines, answer="", **extra):
 
 def scripted_worker(world, reward=None, sampler=None, **limits):
     sampler = sampler or ScriptedSampler()
-    return EpisodeWorker(sampler, world, EpisodeConfig(**limits), DataConfig(), reward)
+    return EpisodeWorker(sampler, world, EpisodeSection(**limits), DataSection(), reward)
 
 
 @contextmanager
 def world_of(env=None, tools=None, **limits):
-    world = make_world(EnvConfig(**env or {}), ToolsConfig(**tools or {}), EpisodeConfig(**limits))
+    world = make_world(
+        EnvSection(**env or {}), ToolsSection(**tools or {}), EpisodeSection(**limits)
+    )
     with closing(world):
         yield world
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from rlfuse.config import LanguageConfig
 from rlfuse.data import Task
 from rlfuse.rollout._records import Group, Segment, Support, Trajectory
-from rlfuse.train._language._config import Config
 from rlfuse.train._learning._learner import PolicyLearner
 from support import oracle
 from support.tiny_models import VOCAB, support_mask
@@ -21,7 +21,7 @@ TEMPERATURE = 0.7
 
 def config_of(path, **keys):
     """Keys go without their section. The gradient is exact unless they ask for a sample."""
-    config = Config()
+    config = LanguageConfig()
     sections = config.algorithm, config.model, config.train, config.rollout, config.run
     usual = {"path": str(path), "temperature": TEMPERATURE, "sample_below": None}
     for key, value in (usual | keys).items():

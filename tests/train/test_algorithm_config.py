@@ -5,13 +5,18 @@ from types import SimpleNamespace
 import pytest
 
 from rlfuse import ops
+from rlfuse.config import (
+    ALGORITHMS,
+    FLASH,
+    OBJECTIVES,
+    AlgorithmSection,
+    ModelSection,
+    build_config,
+    read_settings,
+)
 from rlfuse.data import Task
 from rlfuse.ops._objectives import Objective
 from rlfuse.rollout import _checkpoint
-from rlfuse.rollout._model_config import FLASH, ModelConfig
-from rlfuse.train._learning._algorithm_config import AlgorithmConfig
-from rlfuse.train._learning._presets import ALGORITHMS, OBJECTIVES
-from rlfuse.train._settings import build_config, read_settings
 from support.tiny_models import tiny_model
 
 
@@ -96,7 +101,7 @@ def test_a_users_function_is_named_for_any_working_directory(tmp_path, monkeypat
 def test_a_tasks_domain_is_any_column():
     task = Task(prompt=(), source="sums", extra={"meta": {"level": 0}, "a.b": [1]})
     keys = ("data_source", "meta.level", "a.b")
-    assert [AlgorithmConfig(group_key=key).domain(task) for key in keys] == ["sums", "0", "[1]"]
+    assert [AlgorithmSection(group_key=key).domain(task) for key in keys] == ["sums", "0", "[1]"]
 
 
 @pytest.mark.parametrize(
@@ -136,5 +141,5 @@ def test_flash_attention_is_chosen_where_it_can_run(
         _supports_flash_attn=tiny_model()._supports_flash_attn,
         set_attn_implementation=lambda name: setattr(config, "_attn_implementation", name),
     )
-    _checkpoint.choose_attention(model, ModelConfig(dtype=dtype), device)
+    _checkpoint.choose_attention(model, ModelSection(dtype=dtype), device)
     assert config._attn_implementation == expected

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from rlfuse.train._learning._presets import ALGORITHMS
-from rlfuse.train._settings import build_config, read_settings
+from rlfuse.config import ALGORITHMS, build_config, read_settings
 from support.in_process import make_job, run_here
 from support.tiny_models import save_checkpoint
 

@@ -8,13 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlfuse import cli, train
-from rlfuse.train import _yaml
-from rlfuse.train._aliases._rules import Alias
-from rlfuse.train._aliases._table import TABLE
-from rlfuse.train._aliases._translate import entry_for
-from rlfuse.train._kinds import schema_for
-from rlfuse.train._schema import Schema
-from rlfuse.train._settings import _flatten, build_config, read_settings
+from rlfuse.config import _yaml
+from rlfuse.config._aliases._rules import Alias
+from rlfuse.config._aliases._table import TABLE
+from rlfuse.config._aliases._translate import entry_for
+from rlfuse.config._schema import Schema, schema_for
+from rlfuse.config._settings import _flatten, build_config, read_settings
 from support.in_process import make_job, run_here
 from support.tiny_models import save_checkpoint
 

@@ -10,10 +10,10 @@ from statistics import fmean
 import pytest
 
 from rlfuse.cli import main
+from rlfuse.config import config_yaml
 from rlfuse.train import _actors, _cluster, _placement
 from rlfuse.train._eval import pass_at_k, read_eval
 from rlfuse.train._records import Attempt
-from rlfuse.train._settings import config_yaml
 from support.in_process import make_job, run_here
 from support.tiny_models import save_checkpoint
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlfuse._keys import key
+from rlfuse.config import build_config, config_yaml, read_settings
+from rlfuse.config._keys import key
 from rlfuse.train import _schema, _settings
-from rlfuse.train._settings import build_config, config_yaml, read_settings
 
 ROOT = Path(__file__).parents[2]
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import ray
 
+from rlfuse.config import build_config
 from rlfuse.train import _run
 from rlfuse.train._cluster import ray_cluster
 from rlfuse.train._layout import Layout
 from rlfuse.train._placement import Seat, Seats
 from rlfuse.train._records import Attempt, Job, Summary, Update
 from rlfuse.train._run import run_job
-from rlfuse.train._settings import build_config
 from support.runs import metrics_of
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from rlfuse.agents._checks import choice
 from rlfuse.agents._records import CHAT_SPAN, FINISHED, REWARD_SPAN, Rollout, Span
-from rlfuse.rollout._records import Segment, Support, Trajectory
+from rlfuse.rollout import Segment, Support, Trajectory
 
 Message = Mapping[str, Any]
 

@@ -12,9 +12,7 @@ from typing import Any
 
 from rlfuse._user_code import describe_error
 from rlfuse.agents._wire import ChatAnswer, ChatRequest, Message, Refusal
-from rlfuse.rollout._chat import Chat
-from rlfuse.rollout._records import Completion, Prompt, Sampler, Sampling
-from rlfuse.rollout._tool_calls import Reply, find_parser
+from rlfuse.rollout import Chat, Completion, Prompt, Reply, Sampler, Sampling, find_parser
 
 DEFAULT_MAX_TOKENS = 1024
 _UNBOUNDED_CONTEXT = 1 << 20  # for a model that states no limit

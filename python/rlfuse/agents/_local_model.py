@@ -11,7 +11,7 @@ from contextlib import closing
 from rlfuse.agents._batching import CallQueue
 from rlfuse.agents._engine import Call, ChatEngine, ChatFormat
 from rlfuse.agents._wire import ChatAnswer, ChatRequest, Refusal
-from rlfuse.rollout._records import Sampler
+from rlfuse.rollout import Sampler
 
 
 class LocalModel:
@@ -62,11 +62,9 @@ class LocalModel:
 def _load(path: str) -> tuple[Sampler, int | None]:
     import torch
 
-    from rlfuse.rollout._checkpoint import context_length, locate_model
-    from rlfuse.rollout._config import RolloutConfig
-    from rlfuse.rollout._engines import make_sampler
-    from rlfuse.rollout._model_config import ModelConfig
+    from rlfuse.config import ModelSection, RolloutSection
+    from rlfuse.rollout import context_length, locate_model, make_sampler
 
-    model = ModelConfig(path=locate_model(path))
+    model = ModelSection(path=locate_model(path))
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    return make_sampler(model, RolloutConfig(), device=device), context_length(model.path)
+    return make_sampler(model, RolloutSection(), device=device), context_length(model.path)

@@ -11,8 +11,7 @@ from typing import Any
 
 from rlfuse.agents._engine import Call, ChatEngine, ChatFormat
 from rlfuse.agents._link import Address
-from rlfuse.rollout._engines import SamplingWorker
-from rlfuse.rollout._records import Group, Request, Sampler
+from rlfuse.rollout import Group, Request, Sampler, SamplingWorker
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from rlfuse.agents._checks import whole
 from rlfuse.agents._records import Rollout
 from rlfuse.agents._resources import LLM, Resources, llms_in
 from rlfuse.agents._store import Store
-from rlfuse.rollout._tool_calls import find_parser
+from rlfuse.rollout import find_parser
 
 if TYPE_CHECKING:
     from rlfuse.agents._router import Router

@@ -12,8 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from rlfuse.agents._link import Address
 from rlfuse.agents._worker import work
 from rlfuse.agents._worker_handle import Launch, WorkerLost
-from rlfuse.train._cluster import ray_cluster
-from rlfuse.train._layout import WEIGHTLESS
+from rlfuse.train import WEIGHTLESS, ray_cluster
 
 
 @contextmanager

@@ -4,13 +4,13 @@ from dataclasses import fields, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from rlfuse._keys import refuse
 from rlfuse.agents._adapters import MessagesAdapter
 from rlfuse.agents._algorithm import Algorithm, Dataset, block_on, required
 from rlfuse.agents._resources import LLM, MAIN_LLM
+from rlfuse.config import refuse
 
 if TYPE_CHECKING:
-    from rlfuse.train._settings import ConfigSource
+    from rlfuse.config import ConfigSource
 
 # The agent reads the tasks, writes the prompts, uses the tools and gives the rewards.
 _SECTIONS = ("model", "data", "algorithm", "rollout", "train", "run", "log")
@@ -27,16 +27,16 @@ class RL(Algorithm):
 
     def __init__(self, config: "ConfigSource" = None) -> None:
         # Workers import this package too, and have no use for the trainer.
-        from rlfuse.train._run_folder import run_config
+        from rlfuse.train import run_config
 
         self._config = run_config(config)
         _check_keys(self._config)
 
     def _prepare(self, train_dataset: Dataset | None, val_dataset: Dataset | None) -> None:
         from rlfuse.agents._tasks import AgentTasks
-        from rlfuse.data._splits import hold_out
-        from rlfuse.rollout._checkpoint import context_length, load_tokenizer, locate_model
-        from rlfuse.train._run_folder import check_usable
+        from rlfuse.data import hold_out
+        from rlfuse.rollout import context_length, load_tokenizer, locate_model
+        from rlfuse.train import check_usable
 
         if isinstance(self.adapter, MessagesAdapter):
             raise TypeError("RL needs a TrajectoryAdapter, got a MessagesAdapter")
@@ -60,8 +60,7 @@ class RL(Algorithm):
         from rlfuse.agents._engine import ChatFormat
         from rlfuse.agents._policy import PolicyWorker
         from rlfuse.agents._sessions import Sessions
-        from rlfuse.train._language._job import language_job
-        from rlfuse.train._run import run_job
+        from rlfuse.train import language_job, run_job
 
         config = self._config
         resources = {**self.initial_resources, MAIN_LLM: LLM(model=config.model.path)}
@@ -82,9 +81,9 @@ class RL(Algorithm):
 
 
 def _check_keys(config: Any) -> None:
-    from rlfuse.train._language._config import Config
+    from rlfuse.config import LanguageConfig
 
-    if not isinstance(config, Config):
+    if not isinstance(config, LanguageConfig):
         raise ValueError("RL trains language models; env.id is for Gymnasium runs")
     reason = (
         "doesn't apply to RL: Trainer.fit takes the tasks, and the agent brings its own prompts, "

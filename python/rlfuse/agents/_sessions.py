@@ -23,7 +23,7 @@ from rlfuse.agents._router import TRAINING, no_policy
 from rlfuse.agents._store import Store
 from rlfuse.agents._tasks import AgentTask
 from rlfuse.agents._wire import ChatAnswer, ChatRequest
-from rlfuse.rollout._records import Request, Trajectory
+from rlfuse.rollout import Request, Trajectory
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ import psutil
 
 from rlfuse.agents._agent import AgentRunner, Assignment, Outcome
 from rlfuse.agents._command import describe_exit
-from rlfuse.rollout._commands import kill_tree
+from rlfuse.rollout import kill_tree
 
 _CHECK_SECONDS = 0.25
 

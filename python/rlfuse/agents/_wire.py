@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError
 
-from rlfuse.rollout._records import Support
+from rlfuse.rollout import Support
 
 _LIMITS = ("max_tokens", "max_completion_tokens")
 

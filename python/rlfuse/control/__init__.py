@@ -11,6 +11,7 @@ from rlfuse.control._create import (
     create_sac_trainer,
     create_td3_trainer,
 )
+from rlfuse.control._job import control_job
 from rlfuse.control._policy import Policy, load_policy
 from rlfuse.control._trainer import Trainer
 

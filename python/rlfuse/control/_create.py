@@ -5,13 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from rlfuse.control._config import OFF_POLICY, AlgorithmConfig, ControlConfig
+from rlfuse.config import OFF_POLICY, GymAlgorithmSection, GymConfig, build_config
 from rlfuse.control._spaces import Choices, read_actions, read_states
 from rlfuse.control._trainer import Trainer, VectorBrain
-from rlfuse.train._settings import build_config
 
 _KEYS = {
-    **{one.name: f"algorithm.{one.name}" for one in fields(AlgorithmConfig) if one.name != "name"},
+    **{
+        one.name: f"algorithm.{one.name}"
+        for one in fields(GymAlgorithmSection)
+        if one.name != "name"
+    },
     **{
         name: f"train.{name}"
         for name in ("lr", "critic_lr", "batch_size", "max_grad_norm", "threads")
@@ -89,11 +92,11 @@ def _create(name: str, states: Any, actions: Any, options: dict[str, Any]) -> Tr
     return Trainer(config, brain)
 
 
-def _config(name: str, options: dict[str, Any]) -> ControlConfig:
+def _config(name: str, options: dict[str, Any]) -> GymConfig:
     if unknown := [option for option in options if option not in _KEYS]:
         known = ", ".join([*_KEYS, *_LANGUAGE_OPTIONS])
         raise TypeError(f"unknown option {unknown[0]}; the options are {known}")
     settings = {_KEYS[option]: np.asarray(value).tolist() for option, value in options.items()}
     # The id only selects the schema.
-    config: ControlConfig = build_config({"env.id": "none", "algorithm.name": name, **settings})
+    config: GymConfig = build_config({"env.id": "none", "algorithm.name": name, **settings})
     return config

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import rlfuse
-from rlfuse.train._records import State, Update
+from rlfuse.train import State, Update
 
 _REINFORCE = rlfuse.Reinforce()
 _ADAM: dict[str, Any] = {

@@ -7,15 +7,15 @@ from typing import Any
 import gymnasium as gym
 
 from rlfuse import _user_code
-from rlfuse.control._config import EPISODE_STEPS, EnvConfig, given
+from rlfuse.config import EPISODE_STEPS, GymEnvSection, given
 from rlfuse.control._spaces import Actions, States, read_actions, read_states
 
 
-def variants(config: EnvConfig) -> list[Mapping[str, Any]]:
+def variants(config: GymEnvSection) -> list[Mapping[str, Any]]:
     return [{**config.kwargs, **variant} for variant in config.variants or [{}]]
 
 
-def make_env(config: EnvConfig, variant: int) -> Any:
+def make_env(config: GymEnvSection, variant: int) -> Any:
     """It always has a time limit, so that a validation ends and an episode can be rebuilt."""
     name, limit = given(config.id), config.max_episode_steps
     arguments = variants(config)[variant]
@@ -34,7 +34,7 @@ def make_env(config: EnvConfig, variant: int) -> Any:
     return env
 
 
-def read_spaces(config: EnvConfig) -> tuple[States, Actions]:
+def read_spaces(config: GymEnvSection) -> tuple[States, Actions]:
     found = []
     for variant in range(len(variants(config))):
         with closing(make_env(config, variant)) as env:

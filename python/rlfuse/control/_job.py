@@ -6,18 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from rlfuse import _user_code
-from rlfuse.control._config import ControlConfig, given
+from rlfuse.config import GymConfig, given
 from rlfuse.control._environment import read_spaces, variants
 from rlfuse.control._learner import ControlLearner, design_for, new_actor
 from rlfuse.control._plan import GymPlan
 from rlfuse.control._policy import Design, read_policy
 from rlfuse.control._records import Stint, Trial
 from rlfuse.control._worker import GymWorker
-from rlfuse.train._layout import Layout
-from rlfuse.train._records import Job
+from rlfuse.train import Job, Layout
 
 
-def control_job(config: ControlConfig, **objects: Any) -> Job[Stint | Trial, Any]:
+def control_job(config: GymConfig, **objects: Any) -> Job[Stint | Trial, Any]:
     if passed := [name for name, value in objects.items() if value is not None]:
         raise ValueError(f"{passed[0]} is for language models, not for a Gymnasium run")
     _check(config)
@@ -39,7 +38,7 @@ def control_job(config: ControlConfig, **objects: Any) -> Job[Stint | Trial, Any
     )
 
 
-def _check(config: ControlConfig) -> None:
+def _check(config: GymConfig) -> None:
     name, rollout = config.algorithm.name, config.rollout
     if config.env.id is None:
         raise ValueError(f"{name} trains on a Gymnasium environment: give env.id, like Pendulum-v1")
@@ -58,7 +57,7 @@ def _check(config: ControlConfig) -> None:
         )
 
 
-def _located(config: ControlConfig) -> ControlConfig:
+def _located(config: GymConfig) -> GymConfig:
     """With paths that hold in an actor's working directory."""
     name, path = given(config.env.id), config.model.path
     name = _user_code.absolute_spec(name) if _user_code.is_spec(name) else name
@@ -66,7 +65,7 @@ def _located(config: ControlConfig) -> ControlConfig:
     return replace(config, env=replace(config.env, id=name), model=replace(config.model, path=path))
 
 
-def _saved_design(config: ControlConfig, wanted: Design) -> Design:
+def _saved_design(config: GymConfig, wanted: Design) -> Design:
     """Any policy for the same spaces can be evaluated. Only a learner needs its very design."""
     saved, _ = read_policy(given(config.model.path))
     if (saved.states, saved.actions) != (wanted.states, wanted.actions):
@@ -77,11 +76,11 @@ def _saved_design(config: ControlConfig, wanted: Design) -> Design:
     return replace(saved, noise=wanted.noise) if saved.family == wanted.family else saved
 
 
-def _make_worker(config: ControlConfig, design: Design, *, device: str) -> GymWorker:
+def _make_worker(config: GymConfig, design: Design, *, device: str) -> GymWorker:
     path = config.model.path
     weights = read_policy(path)[1] if path else new_actor(config, design)[0].arrays()
     return GymWorker(config.env, design, weights)
 
 
-def _make_learner(config: ControlConfig, design: Design, *, device: str) -> ControlLearner:
+def _make_learner(config: GymConfig, design: Design, *, device: str) -> ControlLearner:
     return ControlLearner(config, design)

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
 from rlfuse import models
-from rlfuse.control._config import ControlConfig, given
+from rlfuse.config import GymConfig, given
 from rlfuse.control._ppo import Ppo, categorical
 from rlfuse.control._records import Experience
 from rlfuse.control._spaces import Choices, States
-from rlfuse.rollout._checkpoint import load_model, load_tokenizer, locate_model
-from rlfuse.train._records import State, Update
+from rlfuse.rollout import load_model, load_tokenizer, locate_model
+from rlfuse.train import State, Update
 
 INSTRUCTION = "Choose the best action for this state."
 
@@ -102,7 +102,7 @@ class LanguageAgent:
 class LanguageBrain:
     def __init__(
         self,
-        config: ControlConfig,
+        config: GymConfig,
         states: States | None,
         actions: Choices,
         *,

@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rlfuse.control._config import OFF_POLICY, ControlConfig
+from rlfuse.config import OFF_POLICY, GymConfig
 from rlfuse.control._networks import Actor
 from rlfuse.control._off_policy import OffPolicy, Sac, Td3
 from rlfuse.control._policy import Design, read_policy, write_policy
 from rlfuse.control._ppo import Ppo, VectorAgent
 from rlfuse.control._records import Experience
 from rlfuse.control._spaces import Actions, Choices, States
-from rlfuse.train._records import State, Update
+from rlfuse.train import State, Update
 
 
-def design_for(config: ControlConfig, states: States, actions: Actions) -> Design:
+def design_for(config: GymConfig, states: States, actions: Actions) -> Design:
     algorithm = config.algorithm
     if algorithm.name in OFF_POLICY and isinstance(actions, Choices):
         raise ValueError(
@@ -32,7 +32,7 @@ def design_for(config: ControlConfig, states: States, actions: Actions) -> Desig
     )
 
 
-def new_actor(config: ControlConfig, design: Design) -> tuple[Actor, torch.Generator]:
+def new_actor(config: GymConfig, design: Design) -> tuple[Actor, torch.Generator]:
     """Return the untrained policy, and the generator of all else that the learner draws."""
     generator = torch.Generator().manual_seed(config.run.seed)
     return Actor(design, generator), generator
@@ -41,7 +41,7 @@ def new_actor(config: ControlConfig, design: Design) -> tuple[Actor, torch.Gener
 class ControlLearner:
     """It runs on the CPU, where networks this small are quicker than a GPU's launches."""
 
-    def __init__(self, config: ControlConfig, design: Design) -> None:
+    def __init__(self, config: GymConfig, design: Design) -> None:
         self._design = design
         self._actor, generator = new_actor(config, design)
         if config.model.path:

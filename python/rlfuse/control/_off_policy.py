@@ -10,18 +10,18 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 import rlfuse
-from rlfuse.control._config import ControlConfig, given
+from rlfuse.config import GymConfig, given
 from rlfuse.control._descent import Descent, Tally, ascent_loss, learning
 from rlfuse.control._networks import Actor, Mlp, follow, snapshot
 from rlfuse.control._policy import LOG_STD_RANGE, Design
 from rlfuse.control._records import Experience
 from rlfuse.control._replay import Replay, Sample
-from rlfuse.train._records import State, Update
+from rlfuse.train import State, Update
 
 
 class OffPolicy(ABC):
     def __init__(
-        self, config: ControlConfig, design: Design, actor: Actor, generator: torch.Generator
+        self, config: GymConfig, design: Design, actor: Actor, generator: torch.Generator
     ) -> None:
         self._algorithm, self._train = config.algorithm, config.train
         self._actor, self._generator = actor, generator
@@ -114,7 +114,7 @@ class Sac(OffPolicy):
     """Soft actor-critic with a tuned temperature (arXiv 1812.05905)."""
 
     def __init__(
-        self, config: ControlConfig, design: Design, actor: Actor, generator: torch.Generator
+        self, config: GymConfig, design: Design, actor: Actor, generator: torch.Generator
     ) -> None:
         super().__init__(config, design, actor, generator)
         self._log_alpha = nn.Parameter(torch.tensor([math.log(given(self._algorithm.alpha))]))
@@ -149,7 +149,7 @@ class Td3(OffPolicy):
     """Twin delayed deep deterministic policy gradient (arXiv 1802.09477)."""
 
     def __init__(
-        self, config: ControlConfig, design: Design, actor: Actor, generator: torch.Generator
+        self, config: GymConfig, design: Design, actor: Actor, generator: torch.Generator
     ) -> None:
         super().__init__(config, design, actor, generator)
         self._target_actor = copy.deepcopy(actor).requires_grad_(False)

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlfuse.control._config import ControlConfig, given
+from rlfuse.config import GymConfig, given
 from rlfuse.control._environment import variants
 from rlfuse.control._records import Chunk, Episode, Position, Stint, Trial
-from rlfuse.train._records import Attempt, State, Summary
+from rlfuse.train import Attempt, State, Summary
 
 Rollout = Callable[[Sequence[Stint | Trial]], list[Any]]
 _STINT, _START, _NOISE = range(3)
 
 
 class GymPlan:
-    def __init__(self, config: ControlConfig) -> None:
+    def __init__(self, config: GymConfig) -> None:
         self._config = config
         self._variants = len(variants(config.env))
         self._positions: list[Position | None] = [None] * (self._variants * config.rollout.envs)

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from rlfuse.control._spaces import Actions, Bounds, Choices, States
-from rlfuse.train._records import State
-from rlfuse.train._state_file import read_state, write_state
+from rlfuse.train import State, read_state, write_state
 
 LOG_STD_RANGE = (-20.0, 2.0)  # of SAC's Gaussian
 _FILE = "policy.pt"

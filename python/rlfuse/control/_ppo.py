@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 import rlfuse
-from rlfuse.control._config import ControlConfig, given
+from rlfuse.config import GymConfig, given
 from rlfuse.control._descent import Descent, Tally, ascent_loss, learning
 from rlfuse.control._networks import Actor, Mlp, snapshot
 from rlfuse.control._policy import Design
 from rlfuse.control._records import Experience, Transitions
 from rlfuse.control._spaces import Choices
-from rlfuse.train._records import State, Update
+from rlfuse.train import State, Update
 
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 
@@ -78,7 +78,7 @@ class _Batch(NamedTuple):
 class Ppo:
     def __init__(
         self,
-        config: ControlConfig,
+        config: GymConfig,
         agent: Agent,
         features: int,
         generator: torch.Generator,

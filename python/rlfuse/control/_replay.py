@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlfuse.control._records import Transitions
-from rlfuse.train._records import State
+from rlfuse.train import State
 
 
 class Sample(NamedTuple):

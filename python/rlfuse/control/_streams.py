@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rlfuse.control._records import Experience, Transitions
-from rlfuse.train._records import State
+from rlfuse.train import State
 
 RECENT = 100  # episodes in a mean return
 

@@ -10,14 +10,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rlfuse.control._config import ControlConfig
+from rlfuse.config import GymConfig
 from rlfuse.control._learner import ControlLearner, design_for
 from rlfuse.control._policy import Policy, choose, random_action
 from rlfuse.control._records import Experience
 from rlfuse.control._spaces import Actions, States, read_reward
 from rlfuse.control._streams import RECENT, GroupId, Row, Stream
-from rlfuse.train._records import State, Update
-from rlfuse.train._state_file import read_state, write_state
+from rlfuse.train import State, Update, read_state, write_state
 
 
 class Brain(Protocol):
@@ -39,7 +38,7 @@ class Brain(Protocol):
 
 
 class VectorBrain(ControlLearner):
-    def __init__(self, config: ControlConfig, states: States, actions: Actions) -> None:
+    def __init__(self, config: GymConfig, states: States, actions: Actions) -> None:
         design = design_for(config, states, actions)
         super().__init__(config, design)
         self.actions = actions
@@ -57,7 +56,7 @@ class VectorBrain(ControlLearner):
 class Trainer:
     """Made by `create_ppo_trainer` and its siblings. It is for one thread at a time."""
 
-    def __init__(self, config: ControlConfig, brain: Brain) -> None:
+    def __init__(self, config: GymConfig, brain: Brain) -> None:
         self._algorithm, self._brain = config.algorithm, brain
         self._rng = np.random.default_rng(config.run.seed)
         self._streams: dict[GroupId, Stream] = {}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlfuse import _user_code
-from rlfuse.control._config import EnvConfig
+from rlfuse.config import GymEnvSection
 from rlfuse.control._environment import make_env
 from rlfuse.control._policy import Design, Policy, choose, random_action
 from rlfuse.control._records import Chunk, Episode, Position, Stint, Transitions, Trial
@@ -56,7 +56,9 @@ class _Game:
 class GymWorker:
     """Live environments are only a cache: a request says where its episode stands."""
 
-    def __init__(self, env: EnvConfig, design: Design, weights: Mapping[str, np.ndarray]) -> None:
+    def __init__(
+        self, env: GymEnvSection, design: Design, weights: Mapping[str, np.ndarray]
+    ) -> None:
         self._env, self._design = env, design
         self._games: dict[tuple[int | None, int], _Game] = {}
         self.load_weights(weights)

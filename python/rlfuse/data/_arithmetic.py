@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from itertools import product
 
+from rlfuse.config import ARITHMETIC
 from rlfuse.data._task import Task
-
-ARITHMETIC = "arithmetic"
 
 
 def arithmetic_tasks() -> Iterator[Task]:

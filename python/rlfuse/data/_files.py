@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlfuse.data._arithmetic import ARITHMETIC
+from rlfuse.config import ARITHMETIC
 from rlfuse.data._columns import Columns
 from rlfuse.data._json import json_rows, jsonl_rows
 from rlfuse.data._tables import table_rows

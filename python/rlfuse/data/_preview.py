@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rlfuse.data._config import DataConfig
+from rlfuse.config import DataSection
 from rlfuse.data._splits import read_splits
 from rlfuse.data._template import prompt_messages
 
 
-def preview(config: DataConfig) -> Iterator[dict[str, Any]]:
+def preview(config: DataSection) -> Iterator[dict[str, Any]]:
     """Yield each task of `config.train`: its prompt as the trainer sends it, and its answer."""
     train, _ = read_splits(config)
     for task in train:

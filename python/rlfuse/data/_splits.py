@@ -5,9 +5,8 @@ from itertools import islice
 
 import numpy as np
 
-from rlfuse.data._arithmetic import ARITHMETIC
+from rlfuse.config import ARITHMETIC, DataSection
 from rlfuse.data._columns import Columns
-from rlfuse.data._config import DataConfig
 from rlfuse.data._hub import TRAIN_SPLITS, VAL_SPLITS, Subset
 from rlfuse.data._sources import Source, check_options, source_tasks
 from rlfuse.data._store import select, store
@@ -18,7 +17,7 @@ _HELD_OUT = 32
 
 
 def load_splits(
-    config: DataConfig, train_data: Source | None = None, val_data: Source | None = None
+    config: DataSection, train_data: Source | None = None, val_data: Source | None = None
 ) -> tuple[Sequence[Task], Sequence[Task]]:
     """`train_data` and `val_data` replace the sources that `config` names."""
     train, val = read_splits(config, train_data, val_data)
@@ -32,7 +31,7 @@ def load_splits(
 
 
 def read_splits(
-    config: DataConfig, train_data: Source | None = None, val_data: Source | None = None
+    config: DataSection, train_data: Source | None = None, val_data: Source | None = None
 ) -> tuple[Iterator[Task], Iterator[Task] | None]:
     """Return unread streams of the training tasks and, unless held out, the validation tasks."""
     train = config.train if train_data is None else train_data

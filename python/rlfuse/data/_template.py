@@ -3,14 +3,8 @@
 import re
 from typing import Any
 
+from rlfuse.config import PLACEHOLDER
 from rlfuse.data._task import Task
-
-# Any other braces are text, so `\boxed{}` and JSON need no escaping.
-_PLACEHOLDER = re.compile(r"\{(?:prompt|extra\.([^{}]+))\}")
-
-
-def has_placeholder(template: str) -> bool:
-    return _PLACEHOLDER.search(template) is not None
 
 
 def prompt_messages(
@@ -41,4 +35,4 @@ def _fill(template: str, prompt: str, task: Task) -> str:
             )
         return "" if task.extra[column] is None else str(task.extra[column])
 
-    return _PLACEHOLDER.sub(value, template)
+    return PLACEHOLDER.sub(value, template)

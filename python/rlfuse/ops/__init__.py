@@ -1,10 +1,11 @@
 """The public functions: each checks its input, picks a backend and registers its gradient."""
 
 from rlfuse.ops._adpo import ADPO, adpo_advantages, adpo_loss
-from rlfuse.ops._custom_objective import Tokens
+from rlfuse.ops._custom_objective import CustomObjective, Tokens
 from rlfuse.ops._full_kl import full_kl
 from rlfuse.ops._gae import discounted_returns, gae
 from rlfuse.ops._group_advantages import group_advantages, robust_weights
+from rlfuse.ops._head import GPU_CHUNK_ROWS
 from rlfuse.ops._linear_adpo_loss import linear_adpo_loss
 from rlfuse.ops._linear_logprobs import linear_logprobs
 from rlfuse.ops._linear_policy_loss import linear_policy_loss
@@ -14,10 +15,12 @@ from rlfuse.ops._objectives import (
     DRO,
     GMPO,
     GSPO,
+    KL_ESTIMATORS,
     PPO,
     SAPO,
     VESPO,
     KLPenalty,
+    Objective,
     Reinforce,
 )
 from rlfuse.ops._policy_loss import policy_loss, token_kl, value_loss

@@ -14,7 +14,7 @@ from rlfuse.backends._interface import Softmax
 from rlfuse.ops import _checks, _rows, _shards
 
 _CPU_CHUNK_BYTES = 128 << 20
-_GPU_CHUNK_ROWS = 2048
+GPU_CHUNK_ROWS = 2048
 _CPU_TILE_ROWS = 4096
 
 
@@ -118,7 +118,7 @@ class Head:
         )
 
         row_bytes = weight.shape[0] * (self.working_dtype.itemsize + (2 if self._mixed else 0))
-        default = _CPU_CHUNK_BYTES if hidden.is_cpu else _GPU_CHUNK_ROWS * row_bytes
+        default = _CPU_CHUNK_BYTES if hidden.is_cpu else GPU_CHUNK_ROWS * row_bytes
         self._budget = options.chunk_bytes or default
         self._most_rows = max(1, self._budget // row_bytes)
         self._buffers: dict[str, Tensor] = {}

@@ -13,7 +13,7 @@ from rlfuse.backends._interface import Constants, Estimator, Formula, Kind, Redu
 from rlfuse.ops import _checks
 
 _ESTIMATORS = {x.name.lower(): x.value for x in Estimator if x is not Estimator.NONE}
-_ESTIMATOR_NAMES = (*_ESTIMATORS, *(f"{name}+" for name in _ESTIMATORS))
+KL_ESTIMATORS = (*_ESTIMATORS, *(f"{name}+" for name in _ESTIMATORS))
 _REDUCTIONS = {
     "token-mean": Reduction.TOKEN_MEAN.value,
     "seq-mean-token-mean": Reduction.SEQ_MEAN_TOKEN_MEAN.value,
@@ -201,7 +201,7 @@ class KLPenalty:
 
     def __post_init__(self) -> None:
         _checks.number("coef", self.coef, least=0)
-        _checks.choice("estimator", self.estimator, _ESTIMATOR_NAMES)
+        _checks.choice("estimator", self.estimator, KL_ESTIMATORS)
         _checks.bound("max_value", self.max_value, least=0)
         if _checks.switch("ratio_weighted", self.ratio_weighted) and self.estimator.endswith("+"):
             raise ValueError(

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlfuse._user_code import describe_error
+from rlfuse.config import BUILT_IN_TIMEOUT, DEFAULT_WORKERS, OWN_TIMEOUT
 from rlfuse.rewards._calls import Arguments, Outcome, call
-from rlfuse.rewards._config import BUILT_IN_TIMEOUT, DEFAULT_WORKERS, OWN_TIMEOUT
 from rlfuse.rewards._parts import Part
 from rlfuse.rewards._pool import Call, Pool
 

@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import Any
 
-from rlfuse.rewards._config import is_number
+from rlfuse.config import is_number
 from rlfuse.rewards._numbers import parse_number
 from rlfuse.rewards._sympy_guard import guarding, without_eval
 

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import is_flash_attn_2_available
 
-from rlfuse.rollout._model_config import FLASH, ModelConfig
+from rlfuse.config import FLASH, ModelSection
 
 
 def locate_model(name: str) -> str:
@@ -32,7 +32,7 @@ def load_model(path: str, device: str, *, dtype: str = "float32") -> Any:
     return model.to(device).eval()
 
 
-def choose_attention(model: Any, config: ModelConfig, device: str) -> None:
+def choose_attention(model: Any, config: ModelSection, device: str) -> None:
     """Apply `model.attention` to a model that will compute on `device`."""
     name, on_gpu = config.attention, torch.device(device).type == "cuda"
     if name == "auto":

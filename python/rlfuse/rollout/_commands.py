@@ -12,11 +12,6 @@ from typing import IO, Any
 
 import psutil
 
-from rlfuse._keys import Range
-
-ARGUMENTS = Range(
-    lambda words: all(isinstance(word, str) for word in words), "a list: [program, argument, ...]"
-)
 REPEATABLE = {"PYTHONHASHSEED": "0"}  # or a server's sets would change order with each start
 
 _GRACE_SECONDS = 5.0

@@ -2,19 +2,18 @@
 
 from importlib.util import find_spec
 
+from rlfuse.config import ModelSection, RolloutSection
 from rlfuse.rollout._checkpoint import choose_attention, load_model, load_tokenizer
-from rlfuse.rollout._config import RolloutConfig
-from rlfuse.rollout._model_config import ModelConfig
 from rlfuse.rollout._records import Sampler, Weights
 from rlfuse.rollout._sampler import TransformersSampler
 
 
-def check_engine(rollout: RolloutConfig) -> None:
+def check_engine(rollout: RolloutSection) -> None:
     if rollout.engine == "vllm" and find_spec("vllm") is None:
         raise ImportError("rollout.engine=vllm needs vLLM: install rlfuse[vllm]")
 
 
-def make_sampler(model: ModelConfig, rollout: RolloutConfig, *, device: str) -> Sampler:
+def make_sampler(model: ModelSection, rollout: RolloutSection, *, device: str) -> Sampler:
     check_engine(rollout)
     if rollout.engine == "vllm":
         from rlfuse.rollout._vllm._sampler import VllmSampler

@@ -4,13 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from rlfuse.data import Task
-from rlfuse.data._columns import ground_truth
-from rlfuse.rewards import format, good_accuracy
-from rlfuse.rewards._caller import Caller
-from rlfuse.rewards._calls import Arguments
-from rlfuse.rewards._numbers import parse_number
-from rlfuse.rewards._parts import Part
+from rlfuse.data import Task, ground_truth
+from rlfuse.rewards import Arguments, Caller, Part, format, good_accuracy, parse_number
 
 _BATCH = 256
 _REMEMBERED = 50_000

@@ -6,13 +6,12 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from rlfuse.data import Task
-from rlfuse.data._config import DataConfig
-from rlfuse.data._template import prompt_messages
+from rlfuse.config import DataSection
+from rlfuse.data import Task, prompt_messages
 
 
 class Prompter:
-    def __init__(self, tokenizer: Any, config: DataConfig) -> None:
+    def __init__(self, tokenizer: Any, config: DataSection) -> None:
         self._tokenizer = tokenizer
         self._config = config
         self.template_kwargs = dict(config.chat_template_kwargs)  # for every `apply_chat_template`

@@ -5,15 +5,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rlfuse.data import Task
-from rlfuse.data._columns import GSM8K, ground_truth, is_calc_x
-from rlfuse.rewards._cache import Cache, cache_key
-from rlfuse.rewards._caller import Caller
-from rlfuse.rewards._calls import Arguments, Outcome
-from rlfuse.rewards._config import DEFAULT_CACHE_SIZE, RewardConfig, read_parts
-from rlfuse.rewards._lookup import RewardFunction, import_files
-from rlfuse.rewards._numbers import parse_number
-from rlfuse.rewards._parts import Part, make_part
+from rlfuse.config import DEFAULT_CACHE_SIZE, RewardSection, read_parts
+from rlfuse.data import GSM8K, Task, ground_truth, is_calc_x
+from rlfuse.rewards import (
+    Arguments,
+    Cache,
+    Caller,
+    Outcome,
+    Part,
+    RewardFunction,
+    cache_key,
+    import_files,
+    make_part,
+    parse_number,
+)
 from rlfuse.rollout._gold import check_answers, check_keywords
 
 
@@ -25,7 +30,7 @@ class Score:
 
 
 def make_reward(
-    config: RewardConfig,
+    config: RewardSection,
     train: Sequence[Task],
     val: Sequence[Task],
     function: RewardFunction | None = None,
@@ -60,9 +65,9 @@ class Reward:
         self,
         spec: str | RewardFunction | None,
         kwargs: Mapping[str, Any] | None = None,
-        config: RewardConfig | None = None,
+        config: RewardSection | None = None,
     ) -> None:
-        self._config = config = config or RewardConfig()
+        self._config = config = config or RewardSection()
         self._parts = _make_parts(spec, kwargs or {}, config)
         _reject_idle_keys(self._parts, config)
         self._caller = Caller(self._parts, config.workers, config.timeout)
@@ -143,7 +148,7 @@ class Reward:
 
 
 def _make_parts(
-    spec: str | RewardFunction | None, kwargs: Mapping[str, Any], config: RewardConfig
+    spec: str | RewardFunction | None, kwargs: Mapping[str, Any], config: RewardSection
 ) -> list[Part]:
     if spec is None and kwargs:
         raise ValueError("reward.kwargs are for reward.name; a part has reward.parts.LABEL.kwargs")
@@ -158,7 +163,7 @@ def _make_parts(
     return parts
 
 
-def _reject_idle_keys(parts: Sequence[Part], config: RewardConfig) -> None:
+def _reject_idle_keys(parts: Sequence[Part], config: RewardSection) -> None:
     if (config.timeout or config.workers) and not any(part.isolated for part in parts):
         raise ValueError(
             f"reward.{'timeout' if config.timeout else 'workers'} would do nothing: reward "

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from rlfuse.data._config import DataConfig
+from rlfuse.config import DataSection
 from rlfuse.rollout._engines import SamplingWorker
 from rlfuse.rollout._prompts import Prompter
 from rlfuse.rollout._records import (
@@ -20,7 +20,7 @@ from rlfuse.rollout._reward import Reward
 
 
 class SingleTurnWorker(SamplingWorker):
-    def __init__(self, sampler: Sampler, data: DataConfig, reward: Reward) -> None:
+    def __init__(self, sampler: Sampler, data: DataSection, reward: Reward) -> None:
         super().__init__(sampler)
         self._prompter = Prompter(sampler.tokenizer, data)
         self._reward = reward

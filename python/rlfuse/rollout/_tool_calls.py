@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlfuse import _user_code
-from rlfuse._keys import Range
 
 MAX_CALL_CHARS = 100_000
 MAX_CALL_DEPTH = 32  # later readers of the arguments recurse
@@ -51,17 +50,16 @@ def write_call(call: ToolCall, tool_format: str = "hermes") -> str:
 
 
 FORMATS = {"hermes": parse_hermes, "json": parse_json}
-TOOL_FORMAT = Range(
-    lambda name: name in FORMATS or _user_code.is_spec(name), "hermes, json or file.py:function"
-)
 
 
 def find_parser(tool_format: str = "hermes") -> Callable[[str], Reply]:
     """A user's function takes the text and returns `(name, arguments)` pairs."""
     if tool_format in FORMATS:
         return FORMATS[tool_format]
-    if not TOOL_FORMAT.allows(tool_format):
-        raise ValueError(f"the tool-call format must be {TOOL_FORMAT.expected}: {tool_format!r}")
+    if not _user_code.is_spec(tool_format):
+        raise ValueError(
+            f"the tool-call format must be hermes, json or file.py:function: {tool_format!r}"
+        )
     function: Callable[[str], Iterable[Any] | None] = _user_code.load(tool_format, "tool format")
 
     def parse(text: str) -> Reply:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from rlfuse.config import LoopSection
 from rlfuse.train._interrupts import Interrupts
-from rlfuse.train._loop_config import LoopConfig
 from rlfuse.train._records import Attempt, Learner, Plan, State, Summary
 from rlfuse.train._state_file import dump_state, flush, read_state, replacing
 
@@ -37,7 +37,7 @@ class Checkpoints:
     def __init__(
         self,
         path: Path,
-        config: LoopConfig,
+        config: LoopSection,
         on_learners: OnLearners,
         interrupts: Interrupts,
         say: Callable[[str], None],

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rlfuse.train._language._config import Config
+from rlfuse.config import LanguageConfig
 from rlfuse.train._layout import Arrangement, Layout, Node, Spot, arrange
 from rlfuse.train._placement import survey
 from rlfuse.train._records import Job
@@ -32,7 +32,7 @@ def describe(job: Job[Any, Any], gpus: str | None = None, gpu_memory: float | No
         raise ValueError("--gpu-memory needs GPUs to plan for: add --gpus")
     arrangement = arrange(job.layout, nodes)
     lines = [job.description, "", f"Placement on {where}", *_placement(job.layout, arrangement)]
-    if isinstance(job.config, Config):
+    if isinstance(job.config, LanguageConfig):
         capacity = gpu_memory * _GIB if gpu_memory else found_memory
         lines += ["", *_memory(job.config, arrangement, capacity)]
     return "\n".join(lines)
@@ -85,7 +85,9 @@ def _tenants(role: str, spots: Sequence[Spot]) -> str:
     return f"{_many(len(spots), role)} on {_numbered('GPU', gpus) if gpus else 'the CPU'}{each}"
 
 
-def _memory(config: Config, arrangement: Arrangement, capacity: float | None) -> Iterator[str]:
+def _memory(
+    config: LanguageConfig, arrangement: Arrangement, capacity: float | None
+) -> Iterator[str]:
     from rlfuse.train._language._memory import estimate
 
     sizes, on_gpu = estimate(config), bool(arrangement.learners[0].gpus)
@@ -118,7 +120,7 @@ def _memory(config: Config, arrangement: Arrangement, capacity: float | None) ->
         yield from ("", *_verdict(config, sizes, peak, capacity))
 
 
-def _sampler(config: Config, sizes: "Estimate", capacity: float | None) -> dict[str, int]:
+def _sampler(config: LanguageConfig, sizes: "Estimate", capacity: float | None) -> dict[str, int]:
     rows, cache = sizes.sampled_rows, sizes.sampled_rows * sizes.cache_per_row
     if capacity and (share := config.rollout.gpu_memory_utilization):  # vLLM takes all of it
         cache = max(int(share * capacity) - sizes.sampler_weights, 0)
@@ -126,7 +128,9 @@ def _sampler(config: Config, sizes: "Estimate", capacity: float | None) -> dict[
     return {"weights": sizes.sampler_weights, f"cache for {_many(rows, 'row')}": cache}
 
 
-def _verdict(config: Config, sizes: "Estimate", peak: int, capacity: float | None) -> Iterator[str]:
+def _verdict(
+    config: LanguageConfig, sizes: "Estimate", peak: int, capacity: float | None
+) -> Iterator[str]:
     fullest = f"The fullest GPU holds about {_size(peak)}"
     if capacity is None:
         yield f"{fullest}. --gpu-memory checks that against its size."

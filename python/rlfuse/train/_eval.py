@@ -13,15 +13,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rlfuse.rollout._records import RolloutWorker
+from rlfuse.config import EvalSection, EvalSettings, build_config, build_from, read_settings
+from rlfuse.rollout import RolloutWorker
 from rlfuse.train._kinds import build_job
 from rlfuse.train._metrics import for_json
 from rlfuse.train._records import Attempt, Job, Summary
-from rlfuse.train._reports._config import EvalConfig, EvalSettings
 from rlfuse.train._reports._display import Display
 from rlfuse.train._reports._text import is_language, score
 from rlfuse.train._run_folder import read_facts
-from rlfuse.train._settings import build_config, build_from, read_settings
 
 FORMAT_VERSION = 1
 _ROUNDING = 1e-9  # weighted rewards that should add up to the threshold may fall just short
@@ -54,10 +53,10 @@ def run_eval(target: str, words: Sequence[str]) -> None:
         display.say(f"Wrote {options.output}")
 
 
-def read_eval(target: str, words: Sequence[str]) -> tuple[Any, EvalConfig]:
+def read_eval(target: str, words: Sequence[str]) -> tuple[Any, EvalSection]:
     """Return the config whose validation to run, and the `eval` keys."""
     own = [word for word in words if word.startswith("eval.")]
-    options: EvalConfig = build_from(EvalSettings, own).eval
+    options: EvalSection = build_from(EvalSettings, own).eval
     output = Path(options.output).expanduser() if options.output else None
     if output and (output.is_dir() or not output.parent.is_dir()):
         raise ValueError(f"eval.output must name a file in a folder that exists, got {output}")
@@ -105,7 +104,7 @@ def _check_run(
 
 
 def evaluate(
-    job: Job[Any, Any], workers: RolloutWorker[Any, Any], options: EvalConfig
+    job: Job[Any, Any], workers: RolloutWorker[Any, Any], options: EvalSection
 ) -> Evaluation:
     samples = options.samples
     if samples is None:

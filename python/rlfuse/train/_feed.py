@@ -6,7 +6,7 @@ from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from rlfuse.rollout._records import RolloutWorker, Weights
+from rlfuse.rollout import RolloutWorker, Weights
 from rlfuse.train._records import Job, State, Summary
 
 _Result = TypeVar("_Result")

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from rlfuse.data._sources import Source
-from rlfuse.rewards._lookup import RewardFunction
+from rlfuse.config import ConfigSource
+from rlfuse.data import Source
+from rlfuse.rewards import RewardFunction
 from rlfuse.train._kinds import build_job
 from rlfuse.train._run import Result, run_job
 from rlfuse.train._run_folder import check_usable, run_config
-from rlfuse.train._settings import ConfigSource
 
 
 def fit(

@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from rlfuse.rollout._records import RolloutWorker
+from rlfuse.rollout import RolloutWorker
 from rlfuse.train._checkpoints import Checkpoints, Progress
 from rlfuse.train._feed import Feed
 from rlfuse.train._records import Job, Learner, Reporter, Step, Summary

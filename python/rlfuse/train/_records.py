@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
-from rlfuse.rollout._records import RolloutWorker, Weights
+from rlfuse.config import Settings
+from rlfuse.rollout import RolloutWorker, Weights
 from rlfuse.train._layout import Layout
-from rlfuse.train._loop_config import Settings
 
 State = dict[str, Any]
 """Nested dicts and lists of CPU tensors, numbers, text and None: no other objects."""

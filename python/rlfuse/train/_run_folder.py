@@ -12,13 +12,18 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+from rlfuse.config import (
+    ConfigSource,
+    Schema,
+    Settings,
+    build_config,
+    config_yaml,
+    read_settings,
+    schema_for,
+)
 from rlfuse.train._checkpoints import saved_step
-from rlfuse.train._kinds import schema_for
-from rlfuse.train._loop_config import Settings
 from rlfuse.train._metrics import step_metrics
 from rlfuse.train._records import Learner, Step, Summary
-from rlfuse.train._schema import Schema
-from rlfuse.train._settings import ConfigSource, build_config, config_yaml, read_settings
 from rlfuse.train._state_file import PARTIAL, check_version, flush, replacing
 
 FORMAT_VERSION = 1

@@ -5,10 +5,10 @@ from math import nan
 
 import pytest
 
+from rlfuse.config import build_config
 from rlfuse.train._records import Attempt
 from rlfuse.train._reports._samples import MAX_CHARACTERS
 from rlfuse.train._reports._writers import open_writers
-from rlfuse.train._settings import build_config
 from support.reports import step, summary
 
 

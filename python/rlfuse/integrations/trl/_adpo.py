@@ -21,7 +21,7 @@ from rlfuse.integrations.trl._batch import Batch
 from rlfuse.integrations.trl._grpo import GRPOTrainer
 from rlfuse.integrations.trl._metrics import Tally
 from rlfuse.integrations.trl._obstacles import SCORING, head_obstacle, is_overridden
-from rlfuse.models._anchor import Anchor
+from rlfuse.models import Anchor
 
 _METRICS = ("mean_tau", "kl_penalty", "dropped_prompts", "anchor_kl")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import trl
 
-from rlfuse.models._anchor import EMA_ALPHA, KL_THRESHOLD, check_anchor
+from rlfuse.models import EMA_ALPHA, KL_THRESHOLD, check_anchor
 from rlfuse.ops import ADPO
 
 # GRPO's loss reads these and ADPO's doesn't.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from rlfuse.models._anchor import Anchor
+from rlfuse.models import Anchor
 
 _FILE = "adpo_anchor.pt"
 _FORMAT_VERSION = 1

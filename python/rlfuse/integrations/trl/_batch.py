@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlfuse.models._head import Head, Result
-from rlfuse.models._scoring import run_head
+from rlfuse.models import Head, Result, causal_lm, run_head
 from rlfuse.models._sharing import _obstacle
-from rlfuse.models._wrappers import causal_lm
 from rlfuse.ops import Loss, TokenScores, linear_logprobs, linear_policy_loss
 
 

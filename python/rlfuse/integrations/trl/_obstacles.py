@@ -4,7 +4,7 @@ from typing import Any
 
 import trl
 
-from rlfuse.models._wrappers import causal_lm, output_layer
+from rlfuse.models import causal_lm, output_layer
 
 _EXTRA_INPUTS = ("pixel_values", "token_type_ids", "mm_token_type_ids")
 

@@ -12,8 +12,8 @@ from functools import partial
 from typing import Any
 
 from rlfuse._user_code import describe_error
+from rlfuse.config import EpisodeSection
 from rlfuse.rollout._chat import Chat, Message
-from rlfuse.rollout._episodes._config import EpisodeConfig
 from rlfuse.rollout._episodes._placement import place_rewards
 from rlfuse.rollout._episodes._scheduler import NextTurn, Script
 from rlfuse.rollout._episodes._threads import within
@@ -29,7 +29,7 @@ _LIMITS = ("turn", "token", "time")
 class Stage:
     """What a worker's episodes share."""
 
-    config: EpisodeConfig
+    config: EpisodeSection
     world: World
     chat: Chat
     prompter: Prompter

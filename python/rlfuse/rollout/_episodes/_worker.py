@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from rlfuse import _user_code
-from rlfuse.data._config import DataConfig
+from rlfuse.config import DataSection, EpisodeSection
 from rlfuse.rollout._chat import Chat
 from rlfuse.rollout._engines import SamplingWorker
-from rlfuse.rollout._episodes._config import EpisodeConfig
 from rlfuse.rollout._episodes._episode import Episode, Stage
 from rlfuse.rollout._episodes._scheduler import Scheduler
 from rlfuse.rollout._episodes._world import World
@@ -22,8 +21,8 @@ class EpisodeWorker(SamplingWorker):
         self,
         sampler: Sampler,
         world: World,
-        config: EpisodeConfig,
-        data: DataConfig,
+        config: EpisodeSection,
+        data: DataSection,
         reward: Reward | None,
     ) -> None:
         super().__init__(sampler)

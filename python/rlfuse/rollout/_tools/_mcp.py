@@ -14,12 +14,11 @@ import mcp
 from anyio.from_thread import start_blocking_portal
 from mcp import ClientSession, StdioServerParameters, stdio_client, types
 
+from rlfuse.config import EpisodeSection, ToolsSection
 from rlfuse.rollout._commands import REPEATABLE, guarded, last_words
-from rlfuse.rollout._episodes._config import EpisodeConfig
 from rlfuse.rollout._episodes._threads import overdue
 from rlfuse.rollout._episodes._world import EpisodeError
 from rlfuse.rollout._tool_calls import ToolCall
-from rlfuse.rollout._tools._config import ToolsConfig
 
 _MAX_LOG_BYTES = 1 << 20
 # The SDK's second major version renamed it.
@@ -33,7 +32,7 @@ class ToolResult:
 
 
 class McpServer:
-    def __init__(self, config: ToolsConfig, limits: EpisodeConfig) -> None:
+    def __init__(self, config: ToolsSection, limits: EpisodeSection) -> None:
         self._config, self._limits = config, limits
         self._slots = threading.Semaphore(config.concurrency)
         self._lock = threading.Lock()
@@ -63,7 +62,7 @@ class McpServer:
 class _Connection:
     """One server process, and the event loop that the SDK needs."""
 
-    def __init__(self, config: ToolsConfig, start_timeout: float) -> None:
+    def __init__(self, config: ToolsSection, start_timeout: float) -> None:
         self._hung = False
         self._stack = ExitStack()
         self._log = self._stack.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
@@ -120,7 +119,7 @@ class _Connection:
         return self._portal.call(ask)
 
     @asynccontextmanager
-    async def _open(self, config: ToolsConfig) -> AsyncIterator[ClientSession]:
+    async def _open(self, config: ToolsSection) -> AsyncIterator[ClientSession]:
         program, *arguments = guarded(config.command)
         passed = {name: os.environ[name] for name in config.pass_env}
         server = StdioServerParameters(command=program, args=arguments, env=REPEATABLE | passed)

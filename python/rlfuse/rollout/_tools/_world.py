@@ -3,18 +3,17 @@
 from collections.abc import Sequence
 from functools import partial
 
+from rlfuse.config import EpisodeSection, ToolsSection
 from rlfuse.data import Task
 from rlfuse.rollout._chat import Message
-from rlfuse.rollout._episodes._config import EpisodeConfig
 from rlfuse.rollout._episodes._threads import within
 from rlfuse.rollout._episodes._world import Response, shortened
 from rlfuse.rollout._tool_calls import Reply, ToolCall, find_parser
-from rlfuse.rollout._tools._config import ToolsConfig
 from rlfuse.rollout._tools._mcp import McpServer, ToolResult
 
 
 class ToolWorld:
-    def __init__(self, config: ToolsConfig, limits: EpisodeConfig) -> None:
+    def __init__(self, config: ToolsSection, limits: EpisodeSection) -> None:
         self._limits = limits
         self._parse = find_parser(config.format)
         self._server = McpServer(config, limits)

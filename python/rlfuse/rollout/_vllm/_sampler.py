@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlfuse.config import ModelSection, RolloutSection
 from rlfuse.rollout._checkpoint import context_length, end_token_ids, load_tokenizer
-from rlfuse.rollout._config import RolloutConfig
-from rlfuse.rollout._model_config import ModelConfig
 from rlfuse.rollout._records import Completion, Prompt, Sampling
 from rlfuse.rollout._sampler import answer_text, as_tensors
 from rlfuse.rollout._vllm._isolation import isolated
@@ -22,7 +21,7 @@ _RECORDER = "rlfuse.rollout._vllm._support:Recorder"
 
 
 class VllmSampler:
-    def __init__(self, model: ModelConfig, config: RolloutConfig, device: str) -> None:
+    def __init__(self, model: ModelSection, config: RolloutSection, device: str) -> None:
         self.tokenizer = load_tokenizer(model.path)
         skeleton = load_skeleton(model.path)
         self.end_ids = end_token_ids(skeleton, self.tokenizer)
@@ -153,7 +152,7 @@ def completion(output: Any) -> Completion:
     return Completion(tokens, logprobs, truncated=output.finish_reason != "stop")
 
 
-def _start(model: ModelConfig, config: RolloutConfig, device: str) -> Any:
+def _start(model: ModelSection, config: RolloutSection, device: str) -> Any:
     from vllm import LLM
     from vllm.platforms import current_platform
 

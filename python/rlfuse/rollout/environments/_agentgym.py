@@ -8,11 +8,10 @@ from typing import Any
 
 import httpx
 
+from rlfuse.config import EnvSection, EpisodeSection
 from rlfuse.data import Task
-from rlfuse.rollout._episodes._config import EpisodeConfig
 from rlfuse.rollout._episodes._threads import overdue
 from rlfuse.rollout._episodes._world import EpisodeError, as_reward
-from rlfuse.rollout.environments._config import EnvConfig
 from rlfuse.rollout.environments._dialects import DIALECTS, task_number
 from rlfuse.rollout.environments._interface import Outcome
 
@@ -36,7 +35,7 @@ def make_client(url: str, timeout: float) -> httpx.Client:
 
 
 class AgentGym:
-    def __init__(self, config: EnvConfig, limits: EpisodeConfig) -> None:
+    def __init__(self, config: EnvSection, limits: EpisodeSection) -> None:
         assert config.name is not None
         assert config.url is not None
         self.name, self.dialect = config.name, DIALECTS[config.name]

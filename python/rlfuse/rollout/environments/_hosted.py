@@ -13,17 +13,16 @@ from typing import Any
 
 import psutil
 
+from rlfuse.config import EnvSection, EpisodeSection
 from rlfuse.data import Task
 from rlfuse.rollout import _commands
-from rlfuse.rollout._episodes._config import EpisodeConfig
 from rlfuse.rollout._episodes._threads import overdue
 from rlfuse.rollout._episodes._world import EpisodeError
-from rlfuse.rollout.environments._config import EnvConfig
 from rlfuse.rollout.environments._interface import Outcome
 
 
 class Host:
-    def __init__(self, config: EnvConfig, limits: EpisodeConfig) -> None:
+    def __init__(self, config: EnvSection, limits: EpisodeSection) -> None:
         self._config, self._limits = config, limits
         self._lock = threading.Lock()
         self._start()

@@ -10,10 +10,9 @@ from typing import IO
 
 import httpx
 
+from rlfuse.config import PORT, EnvSection, EpisodeSection
 from rlfuse.rollout import _commands
-from rlfuse.rollout._episodes._config import EpisodeConfig
 from rlfuse.rollout.environments._agentgym import make_client
-from rlfuse.rollout.environments._config import PORT, EnvConfig
 
 LOG_NAME = "env_server.log"
 
@@ -23,7 +22,7 @@ _POLL_SECONDS = 0.2
 class Server:
     """Without `env.server` it is someone else's, and is only checked at the start."""
 
-    def __init__(self, config: EnvConfig, limits: EpisodeConfig) -> None:
+    def __init__(self, config: EnvSection, limits: EpisodeSection) -> None:
         self.url = config.url or f"http://127.0.0.1:{_free_port()}"
         address = httpx.URL(self.url)
         port = str(address.port or (443 if address.scheme == "https" else 80))

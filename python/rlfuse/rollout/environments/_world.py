@@ -5,12 +5,11 @@ from functools import partial
 from typing import Any, Protocol
 
 from rlfuse import _user_code
+from rlfuse.config import EnvSection, EpisodeSection
 from rlfuse.data import Task
 from rlfuse.rollout._chat import Message
-from rlfuse.rollout._episodes._config import EpisodeConfig
 from rlfuse.rollout._episodes._threads import within
 from rlfuse.rollout._episodes._world import EpisodeError, Response, shortened
-from rlfuse.rollout.environments._config import EnvConfig
 from rlfuse.rollout.environments._interface import Environment
 from rlfuse.rollout.environments._react import INSTRUCTIONS, first_messages, read_turn
 
@@ -28,7 +27,7 @@ class Provider(Protocol):
 
 
 class EnvironmentWorld:
-    def __init__(self, provider: Provider, config: EnvConfig, limits: EpisodeConfig) -> None:
+    def __init__(self, provider: Provider, config: EnvSection, limits: EpisodeSection) -> None:
         self._provider = provider
         self._wording = _Wording(config, limits)
         self.chat_options: Mapping[str, Any] = {}
@@ -43,7 +42,7 @@ class EnvironmentWorld:
 class _Wording:
     """The built-in or the user's prompt and action parser."""
 
-    def __init__(self, config: EnvConfig, limits: EpisodeConfig) -> None:
+    def __init__(self, config: EnvSection, limits: EpisodeSection) -> None:
         self._limits = limits
         self._parser: Any = config.action_parser
         if _user_code.is_spec(config.action_parser):

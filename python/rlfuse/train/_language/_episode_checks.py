@@ -7,11 +7,11 @@ import os
 from typing import Any
 
 from rlfuse import _user_code
-from rlfuse.rollout._commands import locate_command
-from rlfuse.train._language._config import Config
+from rlfuse.config import LanguageConfig
+from rlfuse.rollout import locate_command
 
 
-def located(config: Config) -> Config:
+def located(config: LanguageConfig) -> LanguageConfig:
     """Return a copy whose files and programs exist, and are named for any working directory."""
     config = copy.deepcopy(config)
     env, tools, episode = config.env, config.tools, config.episode
@@ -34,8 +34,8 @@ def located(config: Config) -> Config:
     return config
 
 
-def token_limit(config: Config) -> int | None:
-    from rlfuse.rollout._checkpoint import context_length, locate_model
+def token_limit(config: LanguageConfig) -> int | None:
+    from rlfuse.rollout import context_length, locate_model
 
     chosen, positions = config.episode.max_tokens, context_length(locate_model(config.model.path))
     if chosen and positions and chosen > positions:

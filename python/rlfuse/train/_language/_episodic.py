@@ -5,13 +5,19 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-from rlfuse._keys import refuse
+from rlfuse.config import LanguageConfig, refuse
 from rlfuse.data import Task
-from rlfuse.rewards._lookup import RewardFunction
-from rlfuse.rollout._records import Group, Request, RolloutWorker, Sampler
-from rlfuse.rollout._reward import Reward, make_reward
-from rlfuse.rollout.environments._dialects import DIALECTS, task_number
-from rlfuse.train._language._config import Config
+from rlfuse.rewards import RewardFunction
+from rlfuse.rollout import (
+    DIALECTS,
+    Group,
+    Request,
+    Reward,
+    RolloutWorker,
+    Sampler,
+    make_reward,
+    task_number,
+)
 from rlfuse.train._language._episode_checks import located, token_limit
 from rlfuse.train._language._job import ANSWER_TOKENS, language_job
 from rlfuse.train._language._plan import Rollout
@@ -19,13 +25,16 @@ from rlfuse.train._records import Job, Plan, State, Summary
 
 
 def episodic_job(
-    config: Config, train: Sequence[Task], val: Sequence[Task], function: RewardFunction | None
+    config: LanguageConfig,
+    train: Sequence[Task],
+    val: Sequence[Task],
+    function: RewardFunction | None,
 ) -> Job[Request, Group]:
     config.rollout.max_new_tokens = config.rollout.max_new_tokens or ANSWER_TOKENS
     reward = _final_reward(config, train, val, function)
     for_workers, server = located(config), None
     if config.env.name in DIALECTS:
-        from rlfuse.rollout.environments._server import Server
+        from rlfuse.rollout import Server
 
         for task in chain(val, train):
             task_number(task, config.env.name)
@@ -49,7 +58,10 @@ def episodic_job(
 
 
 def _final_reward(
-    config: Config, train: Sequence[Task], val: Sequence[Task], function: RewardFunction | None
+    config: LanguageConfig,
+    train: Sequence[Task],
+    val: Sequence[Task],
+    function: RewardFunction | None,
 ) -> Reward | None:
     """An environment gives its own rewards, so there a final answer is scored only on request."""
     if config.tools.command or function or config.reward.name or config.reward.parts:
@@ -59,10 +71,9 @@ def _final_reward(
 
 
 def _make_worker(
-    sampler: Sampler, *, config: Config, reward: Reward | None
+    sampler: Sampler, *, config: LanguageConfig, reward: Reward | None
 ) -> RolloutWorker[Request, Group]:
-    from rlfuse.rollout._episodes._worker import EpisodeWorker
-    from rlfuse.rollout._worlds import make_world
+    from rlfuse.rollout import EpisodeWorker, make_world
 
     world = make_world(config.env, config.tools, config.episode)
     try:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from rlfuse.config import LanguageConfig
 from rlfuse.data import Task
-from rlfuse.rollout._records import Group, Request, RolloutWorker, Sampler, Sampling
-from rlfuse.train._language._config import Config
+from rlfuse.rollout import Group, Request, RolloutWorker, Sampler, Sampling
 from rlfuse.train._language._plan import TaskPlan
 from rlfuse.train._layout import Layout
 from rlfuse.train._records import Job, Learner
@@ -18,7 +18,7 @@ WorkerFactory = Callable[[Sampler], RolloutWorker[Request, Group]]
 
 
 def language_job(
-    config: Config,
+    config: LanguageConfig,
     train: Sequence[Task],
     val: Sequence[Task],
     worker: WorkerFactory,
@@ -31,8 +31,7 @@ def language_job(
 
     A `fallible` worker gets more tries, as one server's death can cost it a whole batch.
     """
-    from rlfuse.rollout._checkpoint import locate_model
-    from rlfuse.rollout._engines import check_engine
+    from rlfuse.rollout import check_engine, locate_model
 
     rollout = config.rollout
     rollout.max_new_tokens = rollout.max_new_tokens or ANSWER_TOKENS
@@ -79,14 +78,14 @@ def language_job(
 
 
 def _make_worker(
-    config: Config, worker: WorkerFactory, *, device: str
+    config: LanguageConfig, worker: WorkerFactory, *, device: str
 ) -> RolloutWorker[Request, Group]:
-    from rlfuse.rollout._engines import make_sampler
+    from rlfuse.rollout import make_sampler
 
     return worker(make_sampler(config.model, config.rollout, device=device))
 
 
-def _make_learner(config: Config, *, device: str) -> Learner[Group]:
+def _make_learner(config: LanguageConfig, *, device: str) -> Learner[Group]:
     from rlfuse.train._learning._learner import PolicyLearner
 
     return PolicyLearner(config, device=device)

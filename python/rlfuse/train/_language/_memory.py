@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rlfuse.models._layers import layers
-from rlfuse.ops._head import _GPU_CHUNK_ROWS
-from rlfuse.rollout._checkpoint import locate_model
-from rlfuse.train._language._config import Config
+from rlfuse.config import LanguageConfig
+from rlfuse.models import layers
+from rlfuse.ops import GPU_CHUNK_ROWS
+from rlfuse.rollout import locate_model
 from rlfuse.train._learning._lora import add_adapters, merged_weights
 
 _FP32 = 4
@@ -47,7 +47,7 @@ class Estimate:
     handed_over: int  # to the samplers, at each step
 
 
-def estimate(config: Config) -> Estimate:
+def estimate(config: LanguageConfig) -> Estimate:
     with torch.device("meta"):
         lm = AutoModelForCausalLM.from_config(
             AutoConfig.from_pretrained(locate_model(config.model.path))
@@ -122,7 +122,7 @@ def _count(module: nn.Module, *, trained: bool = False, shards: int = 1) -> int:
     )
 
 
-def _state(config: Config, lm: Any) -> LearnerState:
+def _state(config: LanguageConfig, lm: Any) -> LearnerState:
     def held(module: nn.Module, trained: bool = False) -> int:
         return _FP32 * _count(module, trained=trained, shards=config.train.learners)
 
@@ -138,7 +138,7 @@ def _state(config: Config, lm: Any) -> LearnerState:
     )
 
 
-def _working_copies(config: Config, lm: Any, size: int) -> int:
+def _working_copies(config: LanguageConfig, lm: Any, size: int) -> int:
     model, blocks = config.model, layers(lm)
     layer, everything = max(map(_count, blocks), default=0), _count(lm)
     head_gradient = 0 if model.lora_rank else _FP32 * _count(lm.get_output_embeddings())
@@ -150,7 +150,7 @@ def _working_copies(config: Config, lm: Any, size: int) -> int:
     return (cast * size if size < _FP32 else 0) + head_gradient
 
 
-def _activations(config: Config, shape: _Shape, row_tokens: int, size: int) -> int:
+def _activations(config: LanguageConfig, shape: _Shape, row_tokens: int, size: int) -> int:
     tokens = max(config.train.micro_batch_tokens, row_tokens)
     if config.train.micro_batch_rows:
         tokens = min(tokens, config.train.micro_batch_rows * row_tokens)
@@ -161,10 +161,10 @@ def _activations(config: Config, shape: _Shape, row_tokens: int, size: int) -> i
     kept = shape.layers * layer
     if config.model.gradient_checkpointing:
         kept = shape.layers * shape.width * _FP32 + layer
-    return tokens * kept + min(tokens, _GPU_CHUNK_ROWS) * shape.vocabulary * _FP32
+    return tokens * kept + min(tokens, GPU_CHUNK_ROWS) * shape.vocabulary * _FP32
 
 
-def _row_tokens(config: Config, positions: int) -> int:
+def _row_tokens(config: LanguageConfig, positions: int) -> int:
     answer = config.rollout.max_new_tokens or 0
     tokens = (config.data.max_prompt_length or _PROMPT_TOKENS) + answer
     if config.has_episodes:
@@ -172,7 +172,7 @@ def _row_tokens(config: Config, positions: int) -> int:
     return min(tokens, positions or tokens)
 
 
-def _sampled_rows(config: Config) -> int:
+def _sampled_rows(config: LanguageConfig) -> int:
     rollout, group = config.rollout, config.algorithm.num_generations
     limit = rollout.batch_size if rollout.engine == "vllm" else max(rollout.batch_size, group)
     return min(limit, math.ceil(config.train.prompts_per_step / rollout.workers) * group)

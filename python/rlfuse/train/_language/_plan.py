@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from rlfuse.data import Task
-from rlfuse.rollout._records import Group, Request, Sampling, Trajectory
+from rlfuse.rollout import Group, Request, Sampling, Trajectory
 from rlfuse.train._language._summary import has_contrast, has_reward, summarize
 from rlfuse.train._records import State, Summary
 

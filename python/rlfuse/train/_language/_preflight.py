@@ -8,11 +8,9 @@ from itertools import islice
 
 import numpy as np
 
-from rlfuse.data import Task
-from rlfuse.data._store import select
-from rlfuse.rollout._checkpoint import context_length, load_tokenizer, locate_model
-from rlfuse.rollout._prompts import Prompter
-from rlfuse.train._language._config import Config
+from rlfuse.config import LanguageConfig
+from rlfuse.data import Task, select
+from rlfuse.rollout import Prompter, context_length, load_tokenizer, locate_model
 
 _BATCH = 256
 _ADDED_TOKENS = 8  # more than a tokenizer puts around a text
@@ -25,7 +23,7 @@ class _Limit:
 
 
 def fitting_tasks(
-    config: Config, train: Sequence[Task], val: Sequence[Task]
+    config: LanguageConfig, train: Sequence[Task], val: Sequence[Task]
 ) -> tuple[Sequence[Task], Sequence[Task], list[str]]:
     """Return the tasks whose prompts suit the model, and what to tell the user of the others."""
     if config.algorithm.group_key is not None:
@@ -39,7 +37,7 @@ def fitting_tasks(
     return train, val, train_notes + val_notes
 
 
-def _limit(config: Config, positions: int | None) -> _Limit:
+def _limit(config: LanguageConfig, positions: int | None) -> _Limit:
     answer, chosen = config.rollout.max_new_tokens or 0, config.data.max_prompt_length
     room = math.inf if positions is None else positions - answer
     if chosen is not None and chosen <= room:

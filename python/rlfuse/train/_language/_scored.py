@@ -2,14 +2,10 @@
 
 from functools import partial
 
-from rlfuse.data._arithmetic import ARITHMETIC
-from rlfuse.data._config import DataConfig
-from rlfuse.data._sources import Source
-from rlfuse.data._splits import load_splits
-from rlfuse.rewards._lookup import RewardFunction
-from rlfuse.rollout._records import Group, Request, RolloutWorker, Sampler
-from rlfuse.rollout._reward import Reward, make_reward
-from rlfuse.train._language._config import Config
+from rlfuse.config import ARITHMETIC, DataSection, LanguageConfig
+from rlfuse.data import Source, load_splits
+from rlfuse.rewards import RewardFunction
+from rlfuse.rollout import Group, Request, Reward, RolloutWorker, Sampler, make_reward
 from rlfuse.train._language._episodic import episodic_job
 from rlfuse.train._language._job import ANSWER_TOKENS, language_job
 from rlfuse.train._records import Job
@@ -18,7 +14,7 @@ _ARITHMETIC_TOKENS = 12  # a sum's sentence
 
 
 def scored_job(
-    config: Config,
+    config: LanguageConfig,
     *,
     train_data: Source | None = None,
     val_data: Source | None = None,
@@ -41,8 +37,8 @@ def scored_job(
 
 
 def _single_turn(
-    sampler: Sampler, *, data: DataConfig, reward: Reward
+    sampler: Sampler, *, data: DataSection, reward: Reward
 ) -> RolloutWorker[Request, Group]:
-    from rlfuse.rollout._single_turn import SingleTurnWorker
+    from rlfuse.rollout import SingleTurnWorker
 
     return SingleTurnWorker(sampler, data, reward)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from rlfuse.rollout._records import Group
+from rlfuse.rollout import Group
 from rlfuse.train._records import Attempt, Summary
 
 

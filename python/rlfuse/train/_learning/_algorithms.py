@@ -9,15 +9,14 @@ from torch import Tensor
 
 from rlfuse import ops
 from rlfuse._user_code import describe_error
-from rlfuse.models._anchor import Anchor
-from rlfuse.ops._objectives import Objective
-from rlfuse.train._language._config import Config
+from rlfuse.config import BY_MAX_LENGTH, GROUP_ADVANTAGES, LanguageConfig, user_function
+from rlfuse.models import Anchor
+from rlfuse.ops import Objective
 from rlfuse.train._language._job import ANSWER_TOKENS
 from rlfuse.train._learning._batches import Batch
 from rlfuse.train._learning._critic import Critic
 from rlfuse.train._learning._lesson import Lesson
 from rlfuse.train._learning._policy import Policy
-from rlfuse.train._learning._presets import BY_MAX_LENGTH, GROUP_ADVANTAGES, user_function
 from rlfuse.train._learning._ranks import Ranks
 from rlfuse.train._learning._terms import Terms
 from rlfuse.train._records import State
@@ -46,14 +45,14 @@ class Algorithm(Protocol):
     def load_state_dict(self, state: State) -> None: ...
 
 
-def make_algorithm(config: Config, policy: Policy, ranks: Ranks) -> Algorithm:
+def make_algorithm(config: LanguageConfig, policy: Policy, ranks: Ranks) -> Algorithm:
     if config.algorithm.objective is None:
         return ADPO(config, policy, ranks)
     return PolicyGradient(config, ranks)
 
 
 class PolicyGradient:
-    def __init__(self, config: Config, ranks: Ranks) -> None:
+    def __init__(self, config: LanguageConfig, ranks: Ranks) -> None:
         assert config.algorithm.advantage is not None
         assert config.algorithm.reduction is not None
         self._estimator, self._reduction = config.algorithm.advantage, config.algorithm.reduction
@@ -128,7 +127,7 @@ def _own_advantages(spec: str, batch: Batch) -> Tensor:
 class ADPO:
     """Its loss couples a group's trajectories, so the learner follows its slopes as advantages."""
 
-    def __init__(self, config: Config, policy: Policy, ranks: Ranks) -> None:
+    def __init__(self, config: LanguageConfig, policy: Policy, ranks: Ranks) -> None:
         keys = config.algorithm
         self._objective, self._policy, self._ranks = keys.adpo(), policy, ranks
         self._anchor = None

@@ -8,7 +8,7 @@ from itertools import accumulate, chain
 import torch
 from torch import Tensor
 
-from rlfuse.rollout._records import Group, Segment, Support, Trajectory
+from rlfuse.rollout import Group, Segment, Support, Trajectory
 
 
 @dataclass(frozen=True)

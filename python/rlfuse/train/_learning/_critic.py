@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rlfuse import ops
-from rlfuse.models._values import ValueModel
-from rlfuse.train._language._config import Config
+from rlfuse.config import LanguageConfig
+from rlfuse.models import ValueModel
 from rlfuse.train._learning._batches import Batch, MicroBatch
 from rlfuse.train._learning._lesson import Lesson
 from rlfuse.train._learning._network import Network
@@ -16,7 +16,7 @@ from rlfuse.train._learning._ranks import Ranks
 
 
 class Critic(Network):
-    def __init__(self, config: Config, ranks: Ranks) -> None:
+    def __init__(self, config: LanguageConfig, ranks: Ranks) -> None:
         super().__init__(config, ranks, config.algorithm.critic_lr or config.train.lr, ValueModel)
         self._algorithm = config.algorithm
 

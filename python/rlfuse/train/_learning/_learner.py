@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 
 from rlfuse import active_backend, ops
-from rlfuse.models._anchor import Snapshot
-from rlfuse.rollout._records import Group, Weights
-from rlfuse.train._language._config import Config
+from rlfuse.config import STALE_IMPORTANCE_CAP, LanguageConfig
+from rlfuse.models import Snapshot
+from rlfuse.rollout import Group, Weights
 from rlfuse.train._learning import _shaping
-from rlfuse.train._learning._algorithm_config import STALE_IMPORTANCE_CAP
 from rlfuse.train._learning._algorithms import make_algorithm
 from rlfuse.train._learning._batches import Batch, make_batch, mini_batches
 from rlfuse.train._learning._lesson import Lesson, StartScores
@@ -33,7 +32,7 @@ STATE_VERSION = 1
 
 
 class PolicyLearner:
-    def __init__(self, config: Config, *, device: str) -> None:
+    def __init__(self, config: LanguageConfig, *, device: str) -> None:
         self._keys = replace(config.algorithm)
         self._keys.resolve()
         config = replace(config, algorithm=self._keys)
@@ -179,7 +178,7 @@ class PolicyLearner:
         self._policy.save(folder)
 
 
-def _key_notes(config: Config, ranks: Ranks) -> Iterator[str]:
+def _key_notes(config: LanguageConfig, ranks: Ranks) -> Iterator[str]:
     """Yield a note for each valid key that does nothing in this run, or not what it seems to."""
     keys = config.algorithm
     if (other := keys.amounts_to()) != keys.name:

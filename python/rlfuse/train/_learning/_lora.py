@@ -6,14 +6,14 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from rlfuse.rollout._model_config import ALL_LINEAR, ModelConfig
+from rlfuse.config import ALL_LINEAR, ModelSection
 
 _ADAPTER = "default"
 
 Gather = Callable[[Tensor], Tensor]  # makes a shard whole
 
 
-def add_adapters(lm: Any, config: ModelConfig) -> None:
+def add_adapters(lm: Any, config: ModelSection) -> None:
     """Freeze `lm`, and add adapters that change nothing yet."""
     try:
         import peft

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlfuse.models._layers import checkpoint_layers, layers
-from rlfuse.rollout._checkpoint import choose_attention, load_model
-from rlfuse.train._language._config import Config
+from rlfuse.config import LanguageConfig
+from rlfuse.models import checkpoint_layers, layers
+from rlfuse.rollout import choose_attention, load_model
 from rlfuse.train._learning._batches import Batch, MicroBatch, micro_batch_rows
 from rlfuse.train._learning._lora import add_adapters
 from rlfuse.train._learning._optimizer import Optimizer
@@ -22,7 +22,7 @@ Pass = Callable[[MicroBatch], tuple[Tensor | None, Sequence[Tensor]]]
 class Network:
     def __init__(
         self,
-        config: Config,
+        config: LanguageConfig,
         ranks: Ranks,
         lr: float,
         wrap: Callable[[Any], nn.Module] | None = None,

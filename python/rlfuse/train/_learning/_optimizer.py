@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from rlfuse.train._learning._config import TrainConfig
+from rlfuse.config import TrainSection
 from rlfuse.train._learning._ranks import Ranks, local
 from rlfuse.train._records import State
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def lr_factor(config: TrainConfig, step: int) -> float:
+def lr_factor(config: TrainSection, step: int) -> float:
     """`step` counts from 1. Neither the first step nor the last has a rate of 0."""
     if step <= config.warmup_steps:
         return step / config.warmup_steps
@@ -24,7 +24,7 @@ def lr_factor(config: TrainConfig, step: int) -> float:
 
 class Optimizer:
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], config: TrainConfig, lr: float, ranks: Ranks
+        self, parameters: Mapping[str, nn.Parameter], config: TrainSection, lr: float, ranks: Ranks
     ) -> None:
         self._parameters, self._config, self._lr, self._ranks = parameters, config, lr, ranks
         self._adamw = torch.optim.AdamW(

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from rlfuse import models
-from rlfuse.rollout._checkpoint import load_tokenizer
-from rlfuse.train._language._config import Config
+from rlfuse.config import LanguageConfig
+from rlfuse.rollout import load_tokenizer
 from rlfuse.train._learning._batches import Batch, MicroBatch
 from rlfuse.train._learning._lora import merged_weights, plain_state
 from rlfuse.train._learning._network import Network
@@ -18,7 +18,7 @@ from rlfuse.train._learning._terms import Scores, Terms
 
 
 class Policy(Network):
-    def __init__(self, config: Config, ranks: Ranks) -> None:
+    def __init__(self, config: LanguageConfig, ranks: Ranks) -> None:
         self._tokenizer = load_tokenizer(config.model.path)
         self._temperature = config.rollout.temperature
         self._sample_below = config.train.sample_below

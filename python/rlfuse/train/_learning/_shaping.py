@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rlfuse import ops
-from rlfuse.rollout._records import Group
-from rlfuse.train._learning._algorithm_config import AlgorithmConfig
+from rlfuse.config import AlgorithmSection
+from rlfuse.rollout import Group
 from rlfuse.train._learning._batches import Batch
 from rlfuse.train._learning._lesson import Lesson
 
@@ -21,7 +21,7 @@ def with_kl_in_rewards(batch: Batch, own: Tensor, reference: Tensor, kl: ops.KLP
 
 
 def robust_weights(
-    lesson: Lesson, rewards: Tensor, groups: Sequence[Group], config: AlgorithmConfig
+    lesson: Lesson, rewards: Tensor, groups: Sequence[Group], config: AlgorithmSection
 ) -> Tensor:
     """Return `[N]` weights. `rewards` are the tasks' own, without a KL penalty."""
     numbers: dict[str, int] = {}

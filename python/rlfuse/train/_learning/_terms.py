@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from rlfuse import ops
-from rlfuse.ops._custom_objective import CustomObjective
-from rlfuse.ops._objectives import Objective
+from rlfuse.ops import CustomObjective, Objective
 from rlfuse.train._learning._batches import Batch
 
 

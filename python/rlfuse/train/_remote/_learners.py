@@ -5,7 +5,7 @@ from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
-from rlfuse.rollout._records import Weights
+from rlfuse.rollout import Weights
 from rlfuse.train._placement import Seat
 from rlfuse.train._records import Job, Learner, Update
 from rlfuse.train._remote._actor import START_SECONDS, Actor, Call, fetch, finish

@@ -6,7 +6,7 @@ from contextlib import suppress
 from operator import methodcaller
 from typing import Any
 
-from rlfuse.rollout._records import RolloutWorker, Weights
+from rlfuse.rollout import RolloutWorker, Weights
 from rlfuse.train._placement import Seat
 from rlfuse.train._records import Job
 from rlfuse.train._remote._actor import (

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
-from rlfuse.train._loop_config import Settings
+from rlfuse.config import Settings
 from rlfuse.train._metrics import step_metrics
 from rlfuse.train._records import Step, Summary
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from rlfuse.train._loop_config import Settings
+from rlfuse.config import Settings
 from rlfuse.train._records import Reporter
 from rlfuse.train._reports._samples import SampleWriter
 from rlfuse.train._reports._trackers import TensorBoardWriter, WandbWriter

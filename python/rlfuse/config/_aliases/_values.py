@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rlfuse.train._aliases import _needs as needs
-from rlfuse.train._aliases._rules import KL_REWARD, Alias, Fallback, Given, Need
-from rlfuse.train._loop_config import LoopConfig
+from rlfuse.config._aliases import _needs as needs
+from rlfuse.config._aliases._rules import KL_REWARD, Alias, Fallback, Given, Need
+from rlfuse.config._loop import LoopSection
 
 _KL_COEF = Fallback(0.001, even_ours=True)  # verl's default
 
@@ -95,7 +95,7 @@ def no_std(value: Any, _: Given) -> Mapping[str, Any]:
 
 
 def warmup_ratio(ratio: Any, given: Given) -> Mapping[str, Any]:
-    steps = int(float(ratio) * int(given.get("train.steps", LoopConfig.steps)))
+    steps = int(float(ratio) * int(given.get("train.steps", LoopSection.steps)))
     return {"train.warmup_steps": Fallback(steps)} if float(ratio) else {}
 
 

@@ -1,11 +1,14 @@
 """The `data` keys."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
-from rlfuse._keys import GIVEN, Range, at_least, key
-from rlfuse.data._arithmetic import ARITHMETIC
-from rlfuse.data._template import has_placeholder
+from rlfuse.config._keys import GIVEN, Range, at_least, key
+
+ARITHMETIC = "arithmetic"
+# Any other braces are text, so `\boxed{}` and JSON need no escaping.
+PLACEHOLDER = re.compile(r"\{(?:prompt|extra\.([^{}]+))\}")
 
 # These change what `apply_chat_template` returns, or cut the prompt.
 _TRAINERS_OWN = frozenset(
@@ -27,7 +30,7 @@ _TRAINERS_OWN = frozenset(
 
 
 @dataclass
-class DataConfig:
+class DataSection:
     train: str = key(
         ARITHMETIC,
         "a JSONL, JSON, CSV, TSV or Parquet file, a hub name, a data set's folder, or the "
@@ -75,7 +78,10 @@ class DataConfig:
     prompt_template: str | None = key(
         None,
         "replaces the last user message: `{prompt}` is its text, `{extra.NAME}` another column",
-        Range(has_placeholder, "a text with {prompt} or {extra.NAME} in it"),
+        Range(
+            lambda text: bool(PLACEHOLDER.search(text)),
+            "a text with {prompt} or {extra.NAME} in it",
+        ),
         shown="none",
     )
     chat_template_kwargs: dict[str, Any] = key(

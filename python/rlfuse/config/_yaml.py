@@ -16,7 +16,7 @@ from typing import Any, cast
 import yaml
 from omegaconf import OmegaConf
 
-from rlfuse.train._schema import Schema
+from rlfuse.config._schema import Schema
 
 MAX_FILE_BYTES = 1 << 20
 

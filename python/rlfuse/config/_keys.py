@@ -49,3 +49,6 @@ def one_of(*names: str) -> Range:
 POSITIVE = Range(lambda value: 0 < value < math.inf, "above 0 and finite")
 FRACTION = Range(lambda value: 0 <= value <= 1, "from 0 to 1")
 GIVEN = Range(bool, "given")
+ARGUMENTS = Range(
+    lambda words: all(isinstance(word, str) for word in words), "a list: [program, argument, ...]"
+)

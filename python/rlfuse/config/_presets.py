@@ -7,8 +7,7 @@ from functools import partial
 from typing import Any
 
 from rlfuse import _user_code, ops
-from rlfuse.ops._custom_objective import CustomObjective
-from rlfuse.ops._objectives import Objective
+from rlfuse.ops import CustomObjective, Objective
 
 OBJECTIVES: Mapping[str, type[Objective]] = {
     kind.__name__.lower(): kind

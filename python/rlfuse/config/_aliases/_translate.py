@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from rlfuse.train._aliases._rules import Alias, Fallback, Given, Ignored, Refused
-from rlfuse.train._aliases._table import TABLE
-from rlfuse.train._schema import Schema
+from rlfuse.config._aliases._rules import Alias, Fallback, Given, Ignored, Refused
+from rlfuse.config._aliases._table import TABLE
+from rlfuse.config._schema import Schema
 
 _REFERENCE = re.compile(r"\$\{(?:oc\.select:)?([\w.]+)(?:,[^${}]*)?\}")
 _UNSET = object()

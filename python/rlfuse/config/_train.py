@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from rlfuse._keys import FRACTION, POSITIVE, Range, at_least, key, one_of
-from rlfuse.train._loop_config import LoopConfig
+from rlfuse.config._keys import FRACTION, POSITIVE, Range, at_least, key, one_of
+from rlfuse.config._loop import LoopSection
 
 
 @dataclass
-class TrainConfig(LoopConfig):
+class TrainSection(LoopSection):
     prompts_per_step: int = key(4, "groups of answers in a step", at_least(1))
     learners: int = key(
         1, "processes that share the model and the batch under FSDP2", at_least(1), free=True

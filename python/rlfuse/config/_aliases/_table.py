@@ -5,8 +5,8 @@
 
 from collections.abc import Mapping
 
-from rlfuse.train._aliases._honoured import HONOURED
-from rlfuse.train._aliases._rules import Rule
-from rlfuse.train._aliases._unsupported import IGNORED, REFUSED
+from rlfuse.config._aliases._honoured import HONOURED
+from rlfuse.config._aliases._rules import Rule
+from rlfuse.config._aliases._unsupported import IGNORED, REFUSED
 
 TABLE: Mapping[str, Rule] = {**HONOURED, **REFUSED, **IGNORED}

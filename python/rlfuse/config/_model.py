@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from rlfuse._keys import GIVEN, POSITIVE, Range, at_least, key, one_of
+from rlfuse.config._keys import GIVEN, POSITIVE, Range, at_least, key, one_of
 
 ALL_LINEAR = "all-linear"
 FLASH = "flash_attention_2"
 
 
 @dataclass
-class ModelConfig:
+class ModelSection:
     path: str = key(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "hub name or folder of a causal model with a transformers `Cache`",

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from rlfuse._keys import GIVEN, POSITIVE, Range, at_least, key
+from rlfuse.config._keys import GIVEN, POSITIVE, Range, at_least, key
 
 
 @dataclass
-class LoopConfig:
+class LoopSection:
     """The base of each kind's `train` section."""
 
     steps: int = key(25, "rounds of sampling and learning", at_least(1), free=True)
@@ -35,7 +35,7 @@ class LoopConfig:
 
 
 @dataclass
-class RunConfig:
+class RunSection:
     dir: str | None = key(
         None,
         "the run's folder; a run there is resumed",
@@ -55,10 +55,10 @@ class Settings(Protocol):
     def model(self) -> Any: ...  # it has a `path`
 
     @property
-    def train(self) -> LoopConfig: ...
+    def train(self) -> LoopSection: ...
 
     @property
-    def run(self) -> RunConfig: ...
+    def run(self) -> RunSection: ...
 
     @property
     def log(self) -> Any: ...

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from rlfuse.train._aliases._rules import KL_LOSS, Given, Need
-from rlfuse.train._learning._algorithm_config import AlgorithmConfig
-from rlfuse.train._learning._presets import ALGORITHMS, option_defaults
+from rlfuse.config._algorithm import AlgorithmSection
+from rlfuse.config._aliases._rules import KL_LOSS, Given, Need
+from rlfuse.config._presets import ALGORITHMS, option_defaults
 
 
 def is_on(value: Any) -> bool:
@@ -15,7 +15,7 @@ def is_on(value: Any) -> bool:
 
 def algorithm(given: Given, key: str) -> Any:
     """Return an `algorithm` key that the algorithm's name has a default for."""
-    preset = ALGORITHMS.get(str(given.get("algorithm.name", AlgorithmConfig.name)))
+    preset = ALGORITHMS.get(str(given.get("algorithm.name", AlgorithmSection.name)))
     value = given.get(f"algorithm.{key}")
     return getattr(preset, key, None) if value is None else value
 

@@ -4,14 +4,9 @@ from collections.abc import Mapping
 from dataclasses import MISSING, asdict, dataclass, fields
 from typing import Any
 
-from rlfuse._keys import FRACTION, GIVEN, POSITIVE, Range, at_least, key, one_of, refuse
 from rlfuse._user_code import absolute_spec, is_spec
-from rlfuse.data import Task
-from rlfuse.models._anchor import EMA_ALPHA, KL_THRESHOLD, check_anchor
-from rlfuse.ops import ADPO, KLPenalty
-from rlfuse.ops._custom_objective import CustomObjective
-from rlfuse.ops._objectives import _ESTIMATOR_NAMES, Objective
-from rlfuse.train._learning._presets import (
+from rlfuse.config._keys import FRACTION, GIVEN, POSITIVE, Range, at_least, key, one_of, refuse
+from rlfuse.config._presets import (
     ALGORITHMS,
     CLIPS,
     GROUP_ADVANTAGES,
@@ -21,6 +16,8 @@ from rlfuse.train._learning._presets import (
     option_defaults,
     user_function,
 )
+from rlfuse.models import EMA_ALPHA, KL_THRESHOLD, check_anchor
+from rlfuse.ops import ADPO, KL_ESTIMATORS, CustomObjective, KLPenalty, Objective
 
 STALE_IMPORTANCE_CAP = 2.0
 
@@ -38,7 +35,7 @@ def _named_or_own(*names: str) -> Range:
 
 
 @dataclass
-class AlgorithmConfig:
+class AlgorithmSection:
     name: str = key("grpo", "the algorithm, which sets other keys' defaults", one_of(*ALGORITHMS))
     num_generations: int = key(8, "answers per prompt; only a critic can do with 1", at_least(1))
     dynamic_sampling: bool | None = key(
@@ -74,7 +71,7 @@ class AlgorithmConfig:
 
     kl_coef: float = key(0.0, "the weight of the KL to the first policy", at_least(0))
     kl_estimator: str | None = key(
-        None, "its estimator", one_of(*_ESTIMATOR_NAMES), shown="`k3`, or `k1` in the reward"
+        None, "its estimator", one_of(*KL_ESTIMATORS), shown="`k3`, or `k1` in the reward"
     )
     kl_in_reward: bool = key(False, "take it from the reward instead of adding it to the loss")
     entropy_coef: float = key(0.0, "the weight of the entropy bonus", at_least(0))
@@ -122,7 +119,7 @@ class AlgorithmConfig:
         if self.name == "adpo":
             # So that a GRPO run's config.yaml can be run again under this name.
             for name in _NOT_ADPO_KEYS:
-                if getattr(self, name) == AlgorithmConfig()._defaults().get(name, MISSING):
+                if getattr(self, name) == AlgorithmSection()._defaults().get(name, MISSING):
                     setattr(self, name, None)
         for name, value in self._defaults().items():
             if getattr(self, name) is None:
@@ -156,11 +153,11 @@ class AlgorithmConfig:
     def amounts_to(self) -> str:
         """Return the algorithm whose defaults these keys are, or else `name`."""
         for name in (self.name, *ALGORITHMS):
-            if AlgorithmConfig(name)._defaults().items() <= asdict(self).items():
+            if AlgorithmSection(name)._defaults().items() <= asdict(self).items():
                 return name
         return self.name
 
-    def domain(self, task: Task) -> str:
+    def domain(self, task: Any) -> str:
         """Return the task's value in the column `group_key`, where `a.b` looks inside `a`."""
         assert self.group_key is not None
         columns = {"data_source": task.source, **task.extra}

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from rlfuse._keys import POSITIVE, Range, at_least, key, one_of
+from rlfuse.config._keys import POSITIVE, Range, at_least, key, one_of
 
 _VLLM_MEMORY = 0.7  # the rest is for a weight update's buffers, and for a sleeping learner
 
 
 @dataclass
-class RolloutConfig:
+class RolloutSection:
     max_new_tokens: int | None = key(
         None, "the length limit of an answer", at_least(1), shown="12 for `arithmetic`, else 256"
     )

@@ -1,7 +1,7 @@
 """The keys of verl that stop a run, and those that are listed and passed over."""
 
-from rlfuse.train._aliases import _needs as needs
-from rlfuse.train._aliases._rules import (
+from rlfuse.config._aliases import _needs as needs
+from rlfuse.config._aliases._rules import (
     ACTOR,
     ALL,
     MODEL,

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
-from rlfuse._keys import FRACTION, GIVEN, POSITIVE, Range, at_least, key, one_of
-from rlfuse.train._loop_config import LoopConfig, RunConfig
-from rlfuse.train._reports._config import LogConfig
+from rlfuse.config._keys import FRACTION, GIVEN, POSITIVE, Range, at_least, key, one_of
+from rlfuse.config._log import LogSection
+from rlfuse.config._loop import LoopSection, RunSection
 
 ON_POLICY = ("ppo", "robust_grpo")
 OFF_POLICY = ("sac", "td3")
@@ -30,7 +30,7 @@ def _own(
 
 
 @dataclass
-class ModelConfig:
+class GymModelSection:
     path: str | None = key(
         None, "the folder of a saved policy, to evaluate or to start from", GIVEN, shown="a new one"
     )
@@ -42,7 +42,7 @@ class ModelConfig:
 
 
 @dataclass
-class EnvConfig:
+class GymEnvSection:
     id: str | None = key(
         None, "a Gymnasium id, or `file.py:function` that returns an environment", GIVEN
     )
@@ -61,7 +61,7 @@ class EnvConfig:
 
 
 @dataclass
-class AlgorithmConfig:
+class GymAlgorithmSection:
     name: str = key(
         "ppo", "`robust_grpo` is group-robust PPO across variants", one_of(*ON_POLICY, *OFF_POLICY)
     )
@@ -122,7 +122,7 @@ class AlgorithmConfig:
 
 
 @dataclass
-class RolloutConfig:
+class GymRolloutSection:
     steps: int | None = key(
         None,
         "environment steps in a training step, shared among all copies and variants",
@@ -134,7 +134,7 @@ class RolloutConfig:
 
 
 @dataclass
-class TrainConfig(LoopConfig):
+class GymTrainSection(LoopSection):
     steps: int = key(100, "rounds of sampling and learning", at_least(1), free=True)
     val_episodes: int = key(100, "episodes of each variant in a validation", at_least(1))
     lr: float | None = key(
@@ -159,14 +159,14 @@ class TrainConfig(LoopConfig):
 
 
 @dataclass
-class ControlConfig:
-    model: ModelConfig = field(default_factory=ModelConfig)
-    env: EnvConfig = field(default_factory=EnvConfig)
-    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
-    rollout: RolloutConfig = field(default_factory=RolloutConfig)
-    train: TrainConfig = field(default_factory=TrainConfig)
-    run: RunConfig = field(default_factory=RunConfig)
-    log: LogConfig = field(default_factory=LogConfig)
+class GymConfig:
+    model: GymModelSection = field(default_factory=GymModelSection)
+    env: GymEnvSection = field(default_factory=GymEnvSection)
+    algorithm: GymAlgorithmSection = field(default_factory=GymAlgorithmSection)
+    rollout: GymRolloutSection = field(default_factory=GymRolloutSection)
+    train: GymTrainSection = field(default_factory=GymTrainSection)
+    run: RunSection = field(default_factory=RunSection)
+    log: LogSection = field(default_factory=LogSection)
 
     def resolve(self) -> None:
         ppo, train = self.algorithm.name in ON_POLICY, self.train

@@ -13,11 +13,10 @@ from typing import Any, get_origin
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlfuse.train import _yaml
-from rlfuse.train._aliases import _translate
-from rlfuse.train._aliases._table import TABLE
-from rlfuse.train._kinds import schema_for
-from rlfuse.train._schema import Schema, kinds
+from rlfuse.config import _yaml
+from rlfuse.config._aliases import _translate
+from rlfuse.config._aliases._table import TABLE
+from rlfuse.config._schema import Schema, kinds, schema_for
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 

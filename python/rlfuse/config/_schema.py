@@ -6,7 +6,8 @@ from dataclasses import MISSING, dataclass, fields, is_dataclass
 from types import NoneType, UnionType
 from typing import Any, Union, cast, get_args, get_origin, get_type_hints
 
-from rlfuse.train._kinds import schema_for
+from rlfuse.config._gym import GymConfig
+from rlfuse.config._language import LanguageConfig
 
 _SAMPLES: dict[str, dict[str, Any]] = {
     "language models": {},
@@ -39,6 +40,13 @@ class Schema:
         if table := self.table_of(name):
             return _required(get_args(self.keys[table].type)[1])
         return self.keys[name].type if name in self.keys else None
+
+
+def schema_for(settings: Mapping[str, Any]) -> type:
+    """Return the dataclass of sections that these settings, by dotted key, belong to."""
+    if settings.get("env.id") is None and settings.get("algorithm.name") not in ("sac", "td3"):
+        return LanguageConfig
+    return GymConfig
 
 
 def kinds() -> dict[str, Schema]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlfuse._keys import POSITIVE, Range, at_least, key, one_of
+from rlfuse.config._keys import POSITIVE, Range, at_least, key, one_of
 
 DEFAULT_WORKERS = 4
 DEFAULT_CACHE_SIZE = 10_000
@@ -21,7 +21,7 @@ class PartConfig:
 
 
 @dataclass
-class RewardConfig:
+class RewardSection:
     name: str | None = key(
         None, "a built-in, a registered name or `file.py:function`", shown="suits the data"
     )
@@ -77,7 +77,7 @@ class RewardConfig:
             raise ValueError("timeout needs a process to stop, so reward.workers can't be 0")
 
 
-def read_parts(config: RewardConfig) -> dict[str, PartConfig]:
+def read_parts(config: RewardSection) -> dict[str, PartConfig]:
     return {str(label): _part(str(label), value) for label, value in config.parts.items()}
 
 

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
-from rlfuse._keys import GIVEN, Range, at_least, key
+from rlfuse.config._keys import GIVEN, Range, at_least, key
 
 
 @dataclass
-class LogConfig:
+class LogSection:
     samples: int = key(
         4,
         "attempts of each step and each validation to write in `samples/`",
@@ -32,7 +32,7 @@ class LogConfig:
 
 
 @dataclass
-class EvalConfig:
+class EvalSection:
     samples: int | None = key(
         None,
         "sampled attempts at each task, beside the greedy one; 0 is none",
@@ -62,4 +62,4 @@ class EvalConfig:
 
 @dataclass
 class EvalSettings:
-    eval: EvalConfig = field(default_factory=EvalConfig)
+    eval: EvalSection = field(default_factory=EvalSection)

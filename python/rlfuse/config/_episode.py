@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from rlfuse._keys import FRACTION, POSITIVE, Range, at_least, key, one_of
 from rlfuse._user_code import is_spec
+from rlfuse.config._keys import FRACTION, POSITIVE, Range, at_least, key, one_of
 
 
 @dataclass
-class EpisodeConfig:
+class EpisodeSection:
     max_turns: int = key(10, "the model's turns in an episode", at_least(1))
     max_tokens: int | None = key(
         None,
@@ -44,5 +44,5 @@ class EpisodeConfig:
     discount: float = key(0.99, "per sampled token, for the `discounted` placement", FRACTION)
 
     def resolve(self) -> None:
-        if self.discount != EpisodeConfig.discount and self.placement != "discounted":
+        if self.discount != EpisodeSection.discount and self.placement != "discounted":
             raise ValueError("discount applies only with episode.placement=discounted")

@@ -4,12 +4,21 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from rlfuse._keys import Range, at_least, key, refuse
 from rlfuse._user_code import is_spec
-from rlfuse.rollout._commands import ARGUMENTS
-from rlfuse.rollout.environments._dialects import DIALECTS
+from rlfuse.config._keys import ARGUMENTS, Range, at_least, key, refuse
 
 PORT = "{port}"
+AGENTGYM_NAMES = (
+    "textcraft",
+    "babyai",
+    "sciworld",
+    "alfworld",
+    "wordle",
+    "maze",
+    "webshop",
+    "sqlgym",
+    "searchqa",
+)
 
 
 def _own_or(*names: str) -> Range:
@@ -25,11 +34,11 @@ def _is_url(text: str) -> bool:
 
 
 @dataclass
-class EnvConfig:
+class EnvSection:
     name: str | None = key(
         None,
-        f"`file.py:Class`, or an AgentGym server's dialect: {', '.join(DIALECTS)}",
-        _own_or(*DIALECTS),
+        f"`file.py:Class`, or an AgentGym server's dialect: {', '.join(AGENTGYM_NAMES)}",
+        _own_or(*AGENTGYM_NAMES),
         shown="no environment",
     )
     kwargs: dict[str, Any] = key({}, "keywords for the class, or more fields for `/reset`")
@@ -62,11 +71,11 @@ class EnvConfig:
     )
 
     def resolve(self) -> None:
-        if self.name in DIALECTS and not self.url:
+        if self.name in AGENTGYM_NAMES and not self.url:
             if not self.server:
                 raise ValueError(f"name={self.name} needs env.url, or env.server to start one")
             if not any(PORT in word for word in self.server):
                 raise ValueError(f"server needs {PORT} among its arguments, or env.url")
-        if self.name and self.name not in DIALECTS:
+        if self.name and self.name not in AGENTGYM_NAMES:
             reason = f"applies only to AgentGym servers, not to {self.name}"
             refuse(self, ("url", "server", "retries"), reason)

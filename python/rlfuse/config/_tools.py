@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 
-from rlfuse._keys import GIVEN, at_least, key
-from rlfuse.rollout._commands import ARGUMENTS
-from rlfuse.rollout._tool_calls import TOOL_FORMAT
+from rlfuse._user_code import is_spec
+from rlfuse.config._keys import ARGUMENTS, GIVEN, Range, at_least, key
+
+TOOL_FORMAT = Range(
+    lambda name: name in ("hermes", "json") or is_spec(name), "hermes, json or file.py:function"
+)
 
 
 @dataclass
-class ToolsConfig:
+class ToolsSection:
     command: list[str] = key(
         [],
         "`[program, argument, ...]` of an MCP server on stdio; each worker starts one",

@@ -1,8 +1,8 @@
 """The keys of verl that set ours. They apply in order, so one that others need comes first."""
 
-from rlfuse.train._aliases import _needs as needs
-from rlfuse.train._aliases import _values as values
-from rlfuse.train._aliases._rules import (
+from rlfuse.config._aliases import _needs as needs
+from rlfuse.config._aliases import _values as values
+from rlfuse.config._aliases._rules import (
     ACTOR,
     KL_LOSS,
     KL_REWARD,
@@ -16,7 +16,7 @@ from rlfuse.train._aliases._rules import (
     Rule,
     each,
 )
-from rlfuse.train._learning._presets import ALGORITHMS
+from rlfuse.config._presets import ALGORITHMS
 
 _CAP = Fallback(2.0, even_ours=True)  # verl's default
 _ESTIMATORS = {
