@@ -8,9 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlfuse.config import build_config, config_yaml, read_settings
+from rlfuse.config import _schema, _settings, build_config, config_yaml, read_settings
 from rlfuse.config._keys import key
-from rlfuse.train import _schema, _settings
 
 ROOT = Path(__file__).parents[2]
 

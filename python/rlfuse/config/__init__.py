@@ -1,7 +1,7 @@
 """A run's config: its keys, how they are read, and what follows from them."""
 
 from rlfuse.config._algorithm import STALE_IMPORTANCE_CAP, AlgorithmSection
-from rlfuse.config._data import ARITHMETIC, DataSection
+from rlfuse.config._data import ARITHMETIC, PLACEHOLDER, DataSection
 from rlfuse.config._env import PORT, EnvSection
 from rlfuse.config._episode import EpisodeSection
 from rlfuse.config._gym import (
