@@ -24,7 +24,7 @@ _transforms: WeakKeyDictionary[nn.Module, LogitTransform] = WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
-class Head:
+class OutputHead:
     """All that stands between hidden states and a model's final logits."""
 
     weight: Tensor
@@ -39,7 +39,7 @@ class Head:
 
 
 def forward_with_head(
-    model: nn.Module, lm: Any, inputs: dict[str, Any], op: Callable[[Tensor, Head], Result]
+    model: nn.Module, lm: Any, inputs: dict[str, Any], op: Callable[[Tensor, OutputHead], Result]
 ) -> Result:
     """Return `op(hidden states, head)` from inside `model(**inputs)`.
 
@@ -78,7 +78,7 @@ def _forward(
     model: nn.Module,
     lm: Any,
     inputs: dict[str, Any],
-    op: Callable[[Tensor, Head], Result],
+    op: Callable[[Tensor, OutputHead], Result],
     transform: LogitTransform,
 ) -> tuple[Result, Tensor, Tensor]:
     """Return the op's result, the probe logits, and what the model made of them."""
@@ -90,7 +90,7 @@ def _forward(
     def run_op(hidden: Tensor) -> dict[str, Tensor]:
         _check_whole(layer)
         results.append(
-            op(hidden, Head(layer.weight, layer.bias, transform.scale, transform.softcap))
+            op(hidden, OutputHead(layer.weight, layer.bias, transform.scale, transform.softcap))
         )
         probes.append(make_probe(layer.weight))
         fields = vars(results[-1]).items()

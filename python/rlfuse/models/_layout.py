@@ -41,7 +41,7 @@ class Packing:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ModelInput:
     """The model's input, and where each position of the batch finds its hidden state."""
 
     input_ids: Tensor
@@ -88,13 +88,13 @@ def group_numbers(groups: Tensor | Sequence[Hashable] | int, rows: int) -> list[
     return [numbers.setdefault(group, len(numbers)) for group in ids]
 
 
-def padded_layout(rows: Rows) -> Layout:
+def padded_layout(rows: Rows) -> ModelInput:
     count, width = rows.tokens.shape
     starts = torch.arange(count, device=rows.tokens.device)[:, None] * width
-    return Layout(rows.tokens, starts + rows.previous)
+    return ModelInput(rows.tokens, starts + rows.previous)
 
 
-def shared_layout(rows: Rows, groups: list[int]) -> Layout | None:
+def shared_layout(rows: Rows, groups: list[int]) -> ModelInput | None:
     """Pack the rows into one, with each group's common start once. None if none has one."""
     tokens, lengths = rows.tokens, rows.lengths
     device = tokens.device
@@ -119,7 +119,7 @@ def shared_layout(rows: Rows, groups: list[int]) -> Layout | None:
     packed = torch.where(borrowed, packed[leader], packed)
     blocks, place = _attention_blocks(packed, prompt, lengths, leader)
     packing = Packing(column.expand_as(own)[own][None], blocks, place[own])
-    return Layout(tokens[own][None], packed.gather(1, rows.previous), packing)
+    return ModelInput(tokens[own][None], packed.gather(1, rows.previous), packing)
 
 
 def _attention_blocks(

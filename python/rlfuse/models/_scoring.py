@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from rlfuse.models._head import Head, forward_with_head
-from rlfuse.models._layout import Layout, group_numbers, padded_layout, shared_layout, trim_rows
+from rlfuse.models._head import OutputHead, forward_with_head
+from rlfuse.models._layout import ModelInput, group_numbers, padded_layout, shared_layout, trim_rows
 from rlfuse.models._sharing import can_share, shared_attention
 from rlfuse.models._wrappers import causal_lm
 from rlfuse.ops import Loss, TokenScores, linear_logprobs, linear_policy_loss
@@ -38,7 +38,7 @@ def score(
     the targets: position t has the set and the temperature with which token t was drawn.
     """
 
-    def op(hidden: Tensor, head: Head, live: Tensor) -> TokenScores:
+    def op(hidden: Tensor, head: OutputHead, live: Tensor) -> TokenScores:
         return linear_logprobs(
             hidden,
             head.weight,
@@ -77,7 +77,7 @@ def policy_loss(
     if options.get("cu_seqlens") is not None:
         raise TypeError("cu_seqlens can't be passed: give padded rows and an attention_mask")
 
-    def op(hidden: Tensor, head: Head, live: Tensor) -> Loss:
+    def op(hidden: Tensor, head: OutputHead, live: Tensor) -> Loss:
         return linear_policy_loss(
             hidden,
             head.weight,
@@ -98,13 +98,13 @@ def run_head(
     attention_mask: Tensor | None,
     loss_mask: Tensor | None,
     groups: Groups | None,
-    op: Callable[[Tensor, Head, Tensor], Result],
+    op: Callable[[Tensor, OutputHead, Tensor], Result],
 ) -> Result:
     """Return `op(hidden, head, live)`, where `hidden[b, t]` predicts `input_ids[b, t]`."""
     lm = causal_lm(model)
     layout, live = lay_out(model, input_ids, attention_mask, loss_mask, groups)
 
-    def head_op(hidden: Tensor, head: Head) -> Result:
+    def head_op(hidden: Tensor, head: OutputHead) -> Result:
         return op(layout.hidden_before_each_token(hidden), head, live)
 
     with shared_attention(lm, layout) as extra_inputs:
@@ -118,7 +118,7 @@ def lay_out(
     attention_mask: Tensor | None,
     loss_mask: Tensor | None,
     groups: Groups | None,
-) -> tuple[Layout, Tensor]:
+) -> tuple[ModelInput, Tensor]:
     """Return the tokens that `model` has to compute, and the positions that get a result."""
     _check_ids(input_ids)
     rows = trim_rows(

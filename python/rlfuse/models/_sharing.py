@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from rlfuse.models._layout import Block, Layout, Packing, take
+from rlfuse.models._layout import Block, ModelInput, Packing, take
 
 # Families in which tokens meet only in attention and positions come only from `position_ids`.
 # The tests compare each one's shared gradients with its own.
@@ -46,14 +46,14 @@ _reported: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 def can_share(model: nn.Module, lm: Any, longest_row: int) -> bool:
     """Return whether sharing is exact. If not, say why, once per model and reason."""
-    reason = _obstacle(model, lm, longest_row)
+    reason = sharing_obstacle(model, lm, longest_row)
     if reason is not None and reason not in _reported.setdefault(lm, set()):
         _reported[lm].add(reason)
         warnings.warn(f"prompts run unshared, once per row, because {reason}", stacklevel=5)
     return reason is None
 
 
-def _obstacle(model: nn.Module, lm: Any, longest_row: int) -> str | None:
+def sharing_obstacle(model: nn.Module, lm: Any, longest_row: int) -> str | None:
     config = lm.config
     code = type(lm.base_model).forward.__module__
     if config.model_type not in FAMILIES or not code.startswith("transformers.models."):
@@ -98,7 +98,7 @@ def _is_random(module: nn.Module) -> bool:
 
 
 @contextmanager
-def shared_attention(lm: Any, layout: Layout) -> Iterator[dict[str, Any]]:
+def shared_attention(lm: Any, layout: ModelInput) -> Iterator[dict[str, Any]]:
     """Have `lm` attend as `layout` says, when its forward is given the yielded arguments."""
     if layout.packing is None:
         yield {}

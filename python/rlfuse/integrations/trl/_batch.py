@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlfuse.models import Head, Result, causal_lm, run_head
-from rlfuse.models._sharing import _obstacle
+from rlfuse.models import OutputHead, Result, causal_lm, run_head, sharing_obstacle
 from rlfuse.ops import Loss, TokenScores, linear_logprobs, linear_policy_loss
 
 
@@ -42,7 +41,7 @@ class Batch:
         entropy: bool = False,
         sample_below: float | None = None,
     ) -> TokenScores:
-        def op(hidden: Tensor, head: Head, live: Tensor) -> TokenScores:
+        def op(hidden: Tensor, head: OutputHead, live: Tensor) -> TokenScores:
             rows = hidden, head.weight, self._targets, live
             common = {**head.options, "temperature": temperature}
             if self.sampling_mask is None:
@@ -63,7 +62,7 @@ class Batch:
         temperature: float,
         **options: Any,
     ) -> Loss:
-        def op(hidden: Tensor, head: Head, live: Tensor) -> Loss:
+        def op(hidden: Tensor, head: OutputHead, live: Tensor) -> Loss:
             rows = hidden, head.weight, self._targets
             common = {**head.options, "temperature": temperature}
             out = linear_policy_loss(
@@ -92,13 +91,13 @@ class Batch:
             return None
         return torch.cat([self.sampling_mask, self._targets[..., None]], dim=-1)
 
-    def _run(self, model: nn.Module, op: Callable[[Tensor, Head, Tensor], Result]) -> Result:
+    def _run(self, model: nn.Module, op: Callable[[Tensor, OutputHead, Tensor], Result]) -> Result:
         """Equal prompts are computed once where that is exact. The user didn't ask: no warning."""
         start, groups = self._start, None
-        if _obstacle(model, causal_lm(model), self.input_ids.shape[1]) is None:
+        if sharing_obstacle(model, causal_lm(model), self.input_ids.shape[1]) is None:
             groups = self.input_ids[:, :start].unique(dim=0, return_inverse=True)[1]
 
-        def on_completions(hidden: Tensor, head: Head, live: Tensor) -> Result:
+        def on_completions(hidden: Tensor, head: OutputHead, live: Tensor) -> Result:
             return op(hidden[:, start:], head, live[:, start:])
 
         wanted = nn.functional.pad(self.live, (start, 0))
