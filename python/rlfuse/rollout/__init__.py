@@ -1,5 +1,6 @@
 """Rollout workers: tasks in, groups of scored trajectories out. Nothing here is public yet."""
 
+from rlfuse.rollout._batcher import Batcher, BatcherClosedError, BatchFailedError, sample_together
 from rlfuse.rollout._chat import Chat
 from rlfuse.rollout._checkpoint import (
     choose_attention,
@@ -21,9 +22,11 @@ from rlfuse.rollout._records import (
     Sampler,
     Sampling,
     Segment,
+    SegmentBuilder,
     Support,
     Trajectory,
     Weights,
+    longest_prefix,
 )
 from rlfuse.rollout._reward import Reward, make_reward
 from rlfuse.rollout._single_turn import SingleTurnWorker

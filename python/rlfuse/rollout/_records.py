@@ -117,6 +117,50 @@ class Segment:
     support: Support | None = None  # per token, empty where not sampled
 
 
+class SegmentBuilder:
+    """Lays a trajectory's model calls out as segments.
+
+    A call continues the longest segment that its prompt begins with, or else starts one. So each
+    sampled token is sampled in exactly one segment, after the very tokens that it saw.
+    """
+
+    def __init__(self) -> None:
+        self._tokens: list[tuple[int, ...]] = []
+        self._turns: list[list[tuple[int, Completion]]] = []  # how many tokens were given first
+
+    def add(self, prompt: Sequence[int], completion: Completion) -> None:
+        prompt = tuple(prompt)
+        place = longest_prefix(self._tokens, prompt)
+        if place == len(self._tokens):
+            self._tokens.append(())
+            self._turns.append([])
+        self._turns[place].append((len(prompt) - len(self._tokens[place]), completion))
+        self._tokens[place] = (*prompt, *completion.tokens)
+
+    def build(self) -> tuple[Segment, ...]:
+        return tuple(map(self._segment, self._tokens, self._turns))
+
+    @staticmethod
+    def _segment(tokens: tuple[int, ...], turns: Sequence[tuple[int, Completion]]) -> Segment:
+        sampled: list[bool] = []
+        logprobs: list[float] = []
+        stretches: list[tuple[int, Support | None]] = []
+        for given, completion in turns:
+            sampled += [False] * given + [True] * len(completion.tokens)
+            logprobs += [0.0] * given + completion.logprobs
+            stretches += [(given, None), (len(completion.tokens), completion.support)]
+        support = Support.join(stretches)
+        return Segment(
+            tokens=tokens, sampled=tuple(sampled), logprobs=tuple(logprobs), support=support
+        )
+
+
+def longest_prefix(known: Sequence[tuple[Any, ...]], whole: tuple[Any, ...]) -> int:
+    """Return the index of the longest that `whole` begins with, or else the next free index."""
+    fitting = [index for index, part in enumerate(known) if whole[: len(part)] == part]
+    return max(fitting, key=lambda index: len(known[index]), default=len(known))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Trajectory:
     """One attempt at a task, which earns credit as a whole.

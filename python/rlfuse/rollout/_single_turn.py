@@ -13,7 +13,7 @@ from rlfuse.rollout._records import (
     Request,
     Sampler,
     Segment,
-    Support,
+    SegmentBuilder,
     Trajectory,
 )
 from rlfuse.rollout._reward import Reward
@@ -48,7 +48,7 @@ class SingleTurnWorker(SamplingWorker):
         for request, prompt, completions in zip(requests, prompts, sampled, strict=True):
             trajectories = tuple(
                 Trajectory(
-                    segments=(_segment(prompt, completion),),
+                    segments=_segments(prompt, completion),
                     text=text,
                     reward=score.value,
                     truncated=completion.truncated,
@@ -61,11 +61,7 @@ class SingleTurnWorker(SamplingWorker):
         return groups
 
 
-def _segment(prompt: Prompt, completion: Completion) -> Segment:
-    given, chosen = len(prompt.tokens), len(completion.tokens)
-    return Segment(
-        tokens=(*prompt.tokens, *completion.tokens),
-        sampled=(False,) * given + (True,) * chosen,
-        logprobs=(0.0,) * given + tuple(completion.logprobs),
-        support=Support.join([(given, None), (chosen, completion.support)]),
-    )
+def _segments(prompt: Prompt, completion: Completion) -> tuple[Segment, ...]:
+    builder = SegmentBuilder()
+    builder.add(prompt.tokens, completion)
+    return builder.build()
