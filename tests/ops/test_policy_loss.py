@@ -297,3 +297,32 @@ def test_float64_stays_float64():
             for op in (rlfuse.policy_loss, oracle.policy_loss)
         )
         torch.testing.assert_close(ours, exact, rtol=1e-12, atol=1e-14)
+
+
+@pytest.mark.parametrize("on_policy", [False, True])
+@every_objective
+def test_an_objective_has_the_traits_that_it_declares(objective, on_policy):
+    def gradient(logprobs, old, advantage):
+        logprobs = torch.tensor([logprobs], dtype=torch.float64, requires_grad=True)
+        old = None if on_policy else torch.tensor([old], dtype=torch.float64)
+        advantages = torch.full_like(logprobs, advantage)
+        rlfuse.policy_loss(logprobs, old, advantages, objective=objective).loss.backward()
+        return logprobs.grad[0, 0].item()
+
+    now, old = [-1.0001, -2.0], [-1.0, -2.0]
+    first = gradient(now, old, 1.0)
+    coupled = gradient([now[0], -2.0002], old, 1.0) != first
+    assert objective.couples_tokens(on_policy=on_policy) == coupled
+    assert objective.needs_advantage(on_policy=on_policy) == (gradient(now, old, 0.0) == 0)
+    if not on_policy:
+        assert objective.needs_old_logprobs == (gradient(now, [-1.0002, -2.0], 1.0) != first)
+
+
+def test_every_declared_objective_is_tested_and_exported():
+    assert set(rlfuse.OBJECTIVES.values()) == set(map(type, OBJECTIVES.values()))
+    assert all(getattr(rlfuse, kind.__name__) is kind for kind in rlfuse.OBJECTIVES.values())
+
+    class PPO(rlfuse.GSPO):
+        pass
+
+    assert rlfuse.OBJECTIVES["ppo"] is rlfuse.PPO

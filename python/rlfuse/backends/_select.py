@@ -7,6 +7,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -97,8 +98,7 @@ def _automatic(device_type: str) -> str:
 def _triton(device_type: str) -> Backend:
     if not importlib.util.find_spec("triton"):
         raise RuntimeError("the triton backend needs Triton: install rlfuse[gpu]")
-    from rlfuse import triton_kernels  # type: ignore[attr-defined]
-
+    triton_kernels: Any = importlib.import_module("rlfuse.triton_kernels")
     if device_type != "cuda" and not (device_type == "cpu" and triton_kernels.INTERPRETED):
         raise RuntimeError(
             f"the triton backend cannot run on {device_type} tensors: it needs a GPU, "

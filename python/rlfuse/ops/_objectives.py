@@ -6,7 +6,9 @@ stop-gradient. At `level="sequence"`, `r` is `exp(min(mean of d, 10))`. A clip o
 
 import abc
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from types import MappingProxyType
 from typing import ClassVar, NamedTuple
 
 from rlfuse.backends._interface import Constants, Estimator, Formula, Kind, Reduction
@@ -28,11 +30,44 @@ class Code(NamedTuple):
     kind: Kind
     parameters: tuple[float, ...] = ()
     sequence_level: bool = False
+    summed: bool = False  # whether the formula has a sum of its own over the sequence
+
+
+_declared: dict[str, type["Objective"]] = {}
+OBJECTIVES: Mapping[str, type["Objective"]] = MappingProxyType(_declared)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Objective(abc.ABC):
+    """A built-in objective. Declaring one here enters it in `OBJECTIVES`, by its lower-case name.
+
+    Its fields are its options. Callers ask it about its traits, to learn what work they may skip.
+    """
+
+    # Whether its loss reads `old_logprobs`. None stands for them on-policy, with any objective.
+    needs_old_logprobs: ClassVar[bool] = True
+    # Whether it pulls towards the old policy, and so has a gradient where the advantage is 0.
+    _regularizes: ClassVar[bool] = False
     _checked: ClassVar[Code | None] = None  # so that a call need not check the options again
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if cls.__module__ == __name__:
+            _declared[cls.__name__.lower()] = cls
+
+    @classmethod
+    def defaults(cls) -> dict[str, object]:
+        """Each option's default, clips included. A required one has `dataclasses.MISSING`."""
+        return {option.name: option.default for option in fields(cls)}
+
+    def couples_tokens(self, *, on_policy: bool) -> bool:
+        """Whether a token's gradient depends on a sum over its sequence. On-policy, that is 0."""
+        code = self._checked or self._code()
+        return (code.sequence_level or code.summed) and not on_policy
+
+    def needs_advantage(self, *, on_policy: bool) -> bool:
+        """Whether a token whose advantage is 0 is sure to have no gradient."""
+        return on_policy or not self._regularizes
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_checked", self._code())
@@ -122,6 +157,8 @@ class SAPO(Objective):
 class Reinforce(Objective):
     """`-A l`."""
 
+    needs_old_logprobs = False
+
     def _code(self) -> Code:
         return Code(Kind.REINFORCE)
 
@@ -131,6 +168,8 @@ class DRO(Objective):
     """`-A l + beta d^2 / 2`."""
 
     beta: float
+
+    _regularizes = True
 
     def _code(self) -> Code:
         return Code(Kind.DRO, (_checks.number("beta", self.beta, least=0),))
@@ -163,7 +202,7 @@ class GMPO(Objective):
     clip_high: float | None = 0.4
 
     def _code(self) -> Code:
-        return Code(Kind.GMPO, _clips(self.clip_low, self.clip_high))
+        return Code(Kind.GMPO, _clips(self.clip_low, self.clip_high), summed=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,7 +221,7 @@ class VESPO(Objective):
             _checks.number("k_neg", self.k_neg, least=0),
             _checks.number("lambda_neg", self.lambda_neg, above=0),
         )
-        return Code(Kind.VESPO, parameters)
+        return Code(Kind.VESPO, parameters, summed=True)
 
 
 @dataclass(frozen=True, kw_only=True)
