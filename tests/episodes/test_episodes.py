@@ -3,6 +3,8 @@
 import math
 import os
 import signal
+import subprocess
+import sys
 from contextlib import closing
 from dataclasses import replace
 
@@ -12,9 +14,8 @@ from rlfuse.config import EnvSection, EpisodeSection, RewardSection
 from rlfuse.rollout._records import Request, Sampling
 from rlfuse.rollout._reward import make_reward
 from rlfuse.rollout._sampler import TransformersSampler
-from rlfuse.rollout.environments._hosted import Host
-from rlfuse.rollout.environments._react import INSTRUCTIONS
-from rlfuse.rollout.environments._world import EnvironmentWorld
+from rlfuse.rollout.environments._actions import INSTRUCTIONS, EnvironmentInteraction
+from rlfuse.rollout.environments._hosted import EnvironmentHost
 from support.episodes import (
     OWN,
     ScriptedSampler,
@@ -33,15 +34,17 @@ ENV = EnvSection(name=f"{OWN}:Obedient", kwargs={"greeting": "hi"})
 
 @pytest.fixture(scope="module")
 def host():
-    with closing(Host(ENV, EpisodeSection(timeout=5))) as started:
+    with closing(EnvironmentHost(ENV, EpisodeSection(timeout=5))) as started:
         yield started
 
 
 @pytest.fixture
 def worker(host):
     def make(env=None, reward=None, sampler=None, **limits):
-        world = EnvironmentWorld(host, replace(ENV, **env or {}), EpisodeSection(**limits))
-        return scripted_worker(world, reward, sampler, **limits)
+        interaction = EnvironmentInteraction(
+            host, replace(ENV, **env or {}), EpisodeSection(**limits)
+        )
+        return scripted_worker(interaction, reward, sampler, **limits)
 
     return make
 
@@ -89,6 +92,22 @@ def test_turns_are_batched_and_a_slow_episode_holds_up_no_other(worker):
     assert 4 <= max(sampler.batches) <= 8
 
 
+def test_a_sampler_that_fails_ends_the_rollout_and_its_episodes(worker, tmp_path):
+    sampler = ScriptedSampler()
+    sampler.sample = lambda prompts, sampling: 1 / 0
+    tasks = [saying("a", closed=tmp_path / str(n)) for n in range(2)]
+    with pytest.raises(ZeroDivisionError):
+        play(worker(sampler=sampler), *tasks)
+    wait_until(lambda: len(list(tmp_path.iterdir())) == 2)
+
+
+def test_an_environment_file_imports_no_slow_library():
+    code = "import sys, rlfuse.rollout.environments; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    slow = {"transformers", "trl", "jinja2", "httpx", "mcp", "ray", "pyarrow", "sympy"}
+    assert not slow.intersection(loaded)
+
+
 def test_results_do_not_depend_on_batching(worker):
     def groups(requests, concurrency, batch_size):
         sampler = TransformersSampler(tiny_model(), chat_tokenizer(), batch_size)
@@ -102,13 +121,14 @@ def test_results_do_not_depend_on_batching(worker):
     assert len({*together[0], *together[1]}) == 6
 
 
-def test_a_group_meets_one_world_and_meets_it_again(worker):
+def test_a_group_meets_one_environment_and_meets_it_again(worker):
     def rolls():
         played = play(worker(max_turns=1), saying("roll"), saying("roll"), count=2)
         return [said(one, "user")[-1] for one in played]
 
     first = rolls()
-    assert first[0] == first[1] != first[2] == first[3]
+    for draws in zip(*map(str.split, first), strict=True):  # the seed, random, NumPy and torch
+        assert draws[0] == draws[1] != draws[2] == draws[3]
     assert rolls() == first
 
 

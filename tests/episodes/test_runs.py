@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from rlfuse.config import ALGORITHMS, EnvSection, EpisodeSection
-from rlfuse.rollout.environments._server import Server
+from rlfuse.rollout.environments._agentgym import AgentGymServer
 from rlfuse.train._reports._writers import open_writers
 from support.agentgym_server import serving
 from support.episodes import OWN, PLAIN, REWRITING, SUPPORT, chat_tokenizer, has_ended, wait_until
@@ -129,7 +129,7 @@ def test_the_run_outlives_its_server_and_says_so(settings, tmp_path, fault, fate
 
 
 def refusal(folder, **env):
-    server = Server(EnvSection(name="textcraft", **env), EpisodeSection(start_timeout=3))
+    server = AgentGymServer(EnvSection(name="textcraft", **env), EpisodeSection(start_timeout=3))
     with pytest.raises(ValueError, match="env") as caught, server.running(folder):
         pass
     return str(caught.value)

@@ -7,9 +7,9 @@ import pytest
 
 from rlfuse.rollout._chat import Chat
 from rlfuse.rollout._checkpoint import load_tokenizer
-from rlfuse.rollout._episodes._placement import place_rewards
-from rlfuse.rollout._tool_calls import MAX_CALL_CHARS, Reply, ToolCall, find_parser, write_call
-from rlfuse.rollout.environments._react import read_turn
+from rlfuse.rollout._episode import place_rewards
+from rlfuse.rollout._replies import MAX_CALL_CHARS, Reply, ToolCall, find_parser, write_call
+from rlfuse.rollout.environments._actions import read_turn
 from support.episodes import OWN, PLAIN, REWRITING, chat_tokenizer
 
 CALL = ToolCall("add", {"a": 1, "b": "é"})

@@ -8,19 +8,19 @@ from importlib.util import find_spec
 import pytest
 
 from rlfuse.config import RewardSection
+from rlfuse.rollout._replies import ToolCall, write_call
 from rlfuse.rollout._reward import make_reward
-from rlfuse.rollout._tool_calls import ToolCall, write_call
 from support.episodes import (
     OWN,
     SUPPORT,
     chat_tokenizer,
     has_ended,
+    interaction_of,
     play,
     said,
     saying,
     scripted_worker,
     wait_until,
-    world_of,
 )
 
 pytestmark = pytest.mark.skipif(
@@ -41,8 +41,8 @@ def calculate(expression):
 
 @pytest.fixture(scope="module")
 def calculator():
-    with world_of(tools={"command": CALCULATOR}, timeout=5) as world:
-        yield world
+    with interaction_of(tools={"command": CALCULATOR}, timeout=5) as interaction:
+        yield interaction
 
 
 def test_the_calculator_answers_and_the_final_turn_is_scored(calculator):
@@ -91,8 +91,8 @@ def test_one_server_lasts_until_it_dies():
         return pid
 
     ask = saying(call("pid"), "Done")
-    with world_of(tools={"command": UNRULY}) as world:
-        worker = scripted_worker(world)
+    with interaction_of(tools={"command": UNRULY}) as interaction:
+        worker = scripted_worker(interaction)
         first = pids(play(worker, ask, count=3) + play(worker, ask))
         killer, *others = play(worker, saying(call("die")), ask, ask)
         assert killer.error == "the tool server died in a call of die"
@@ -109,15 +109,17 @@ def test_concurrent_calls_and_the_servers_variables(monkeypatch):
     monkeypatch.setenv("WANTED", "yes")
     monkeypatch.setenv("UNWANTED", "yes")
     turn = call("meet") + call("variable", name="WANTED") + call("variable", name="UNWANTED")
-    with world_of(tools={"command": UNRULY, "concurrency": 2, "pass_env": ["WANTED"]}) as world:
-        played = play(scripted_worker(world), saying(turn, "Done"), count=2)
+    with interaction_of(
+        tools={"command": UNRULY, "concurrency": 2, "pass_env": ["WANTED"]}
+    ) as interaction:
+        played = play(scripted_worker(interaction), saying(turn, "Done"), count=2)
     assert [said(one, "tool") for one in played] == [["met", "yes", "unset"]] * 2
 
 
 def test_a_format_and_a_prompt_of_ones_own():
     tools = {"command": CALCULATOR, "format": f"{OWN}:angle_calls", "prompt": "Use {tools}!"}
-    with world_of(tools=tools) as world:
-        worker = scripted_worker(world)
+    with interaction_of(tools=tools) as interaction:
+        worker = scripted_worker(interaction)
         (one,) = play(worker, saying("<<6*7>>", "42"))
     assert said(one, "tool") == ["42"]
     text = chat_tokenizer().decode(list(one.segments[0].tokens))
@@ -133,5 +135,8 @@ def test_a_format_and_a_prompt_of_ones_own():
 )
 def test_a_server_that_does_not_start(code, seconds, message):
     tools = {"command": [sys.executable, "-c", code]}
-    with pytest.raises(ValueError, match=message), world_of(tools=tools, start_timeout=seconds):
+    with (
+        pytest.raises(ValueError, match=message),
+        interaction_of(tools=tools, start_timeout=seconds),
+    ):
         pass

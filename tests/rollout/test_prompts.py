@@ -3,7 +3,7 @@ import pytest
 from rlfuse.config import DataSection, build_config
 from rlfuse.data import read_tasks
 from rlfuse.data._splits import load_splits
-from rlfuse.rollout._prompts import Prompter
+from rlfuse.rollout._chat import Prompter
 from rlfuse.train._language._preflight import fitting_tasks
 from support.tiny_models import save_checkpoint, tiny_tokenizer
 

@@ -12,8 +12,8 @@ import torch
 
 from rlfuse.config import ModelSection, RolloutSection
 from rlfuse.rollout._checkpoint import load_model
-from rlfuse.rollout._engines import make_sampler
 from rlfuse.rollout._records import Prompt, Sampling
+from rlfuse.rollout._worker import make_sampler
 from rlfuse.train import fit
 from support.lessons import learner_of, single_turns
 from support.runs import digit_task, metrics_of, survivors, training
@@ -148,12 +148,12 @@ def test_kept_sets_are_recorded_through_the_v2_runners_interface(engine):
     from vllm import SamplingParams
     from vllm.v1.worker.gpu.sample.logits_processor import build_custom_logits_processors
 
-    from rlfuse.rollout._vllm._support import Recorder
+    from rlfuse.rollout._vllm_support import SupportRecorder
 
     unused = ("device", "max_num_reqs", "vocab_size", "all_token_ids", "prompt_len", "total_len")
     prefill = SimpleNamespace(np=np.array([3, 3, 5]))
     states = SimpleNamespace(prefill_len=prefill, **dict.fromkeys(unused))
-    (recorder,) = build_custom_logits_processors(None, states, False, [Recorder])
+    (recorder,) = build_custom_logits_processors(None, states, False, [SupportRecorder])
     assert recorder.add_request(2, SamplingParams(extra_args={"answer": 0}))
     assert recorder.add_request(0, SamplingParams(extra_args={"answer": 1}))
     assert not recorder.add_request(1, SamplingParams())
@@ -167,10 +167,10 @@ def test_kept_sets_are_recorded_through_the_v2_runners_interface(engine):
     step([2, 0], [5, 3])
     prefill.np[0] = 5  # preempted, and now halfway through its tokens again
     step([0], [2])
-    first, second = Recorder.take([range(5, 7), range(3, 5)])
+    first, second = SupportRecorder.take([range(5, 7), range(3, 5)])
     assert (first.ids.tolist(), second.ids.tolist()) == ([2, 0], [1, 1])
     with pytest.raises(ValueError, match="without calling its logits processors"):
-        Recorder.take([range(5, 7)])
+        SupportRecorder.take([range(5, 7)])
 
 
 def test_every_end_id_ends_an_answer(sampler):

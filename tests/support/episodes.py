@@ -8,9 +8,8 @@ import psutil
 
 from rlfuse.config import DataSection, EnvSection, EpisodeSection, ToolsSection
 from rlfuse.data import Task
-from rlfuse.rollout._episodes._worker import EpisodeWorker
+from rlfuse.rollout._episode import EpisodeWorker, make_interaction
 from rlfuse.rollout._records import Completion, Request, Sampling
-from rlfuse.rollout._worlds import make_world
 from support.tiny_models import tiny_tokenizer
 
 SUPPORT = Path(__file__).parent
@@ -65,18 +64,18 @@ def saying(*lines, answer="", **extra):
     return Task(prompt=prompt, answer=answer, extra=extra)
 
 
-def scripted_worker(world, reward=None, sampler=None, **limits):
+def scripted_worker(interaction, reward=None, sampler=None, **limits):
     sampler = sampler or ScriptedSampler()
-    return EpisodeWorker(sampler, world, EpisodeSection(**limits), DataSection(), reward)
+    return EpisodeWorker(sampler, interaction, EpisodeSection(**limits), DataSection(), reward)
 
 
 @contextmanager
-def world_of(env=None, tools=None, **limits):
-    world = make_world(
+def interaction_of(env=None, tools=None, **limits):
+    interaction = make_interaction(
         EnvSection(**env or {}), ToolsSection(**tools or {}), EpisodeSection(**limits)
     )
-    with closing(world):
-        yield world
+    with closing(interaction):
+        yield interaction
 
 
 def play(worker, *tasks, count=1, max_new_tokens=400):

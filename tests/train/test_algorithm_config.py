@@ -134,7 +134,7 @@ def test_a_model_key_that_cannot_work_is_refused(keys, message):
 def test_flash_attention_is_chosen_where_it_can_run(
     monkeypatch, installed, dtype, device, expected
 ):
-    monkeypatch.setattr(_checkpoint, "is_flash_attn_2_available", lambda: installed)
+    monkeypatch.setattr("transformers.utils.is_flash_attn_2_available", lambda: installed)
     config = SimpleNamespace(_attn_implementation="sdpa")
     model = SimpleNamespace(
         config=config,

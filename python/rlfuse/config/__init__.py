@@ -2,7 +2,7 @@
 
 from rlfuse.config._algorithm import STALE_IMPORTANCE_CAP, AlgorithmSection
 from rlfuse.config._data import ARITHMETIC, PLACEHOLDER, DataSection
-from rlfuse.config._env import PORT, EnvSection
+from rlfuse.config._env import AGENTGYM_NAMES, PORT, EnvSection
 from rlfuse.config._episode import EpisodeSection
 from rlfuse.config._gym import (
     EPISODE_STEPS,

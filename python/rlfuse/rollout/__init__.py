@@ -1,7 +1,7 @@
-"""Rollout workers: tasks in, groups of scored trajectories out. Nothing here is public yet."""
+"""Rollout workers: tasks in, groups of scored trajectories out."""
 
 from rlfuse.rollout._batcher import Batcher, BatcherClosedError, BatchFailedError, sample_together
-from rlfuse.rollout._chat import Chat
+from rlfuse.rollout._chat import Chat, Prompter
 from rlfuse.rollout._checkpoint import (
     choose_attention,
     context_length,
@@ -10,9 +10,7 @@ from rlfuse.rollout._checkpoint import (
     locate_model,
 )
 from rlfuse.rollout._commands import kill_tree, locate_command
-from rlfuse.rollout._engines import SamplingWorker, check_engine, make_sampler
-from rlfuse.rollout._episodes._worker import EpisodeWorker
-from rlfuse.rollout._prompts import Prompter
+from rlfuse.rollout._episode import EpisodeWorker, make_interaction
 from rlfuse.rollout._records import (
     Completion,
     Group,
@@ -28,11 +26,9 @@ from rlfuse.rollout._records import (
     Weights,
     longest_prefix,
 )
+from rlfuse.rollout._replies import Reply, find_parser
 from rlfuse.rollout._reward import Reward, make_reward
-from rlfuse.rollout._single_turn import SingleTurnWorker
-from rlfuse.rollout._tool_calls import Reply, find_parser
-from rlfuse.rollout._worlds import make_world
-from rlfuse.rollout.environments._dialects import DIALECTS, task_number
-from rlfuse.rollout.environments._server import Server
+from rlfuse.rollout._worker import SamplingWorker, SingleTurnWorker, check_engine, make_sampler
+from rlfuse.rollout.environments._agentgym import DIALECTS, AgentGymServer, task_number
 
-__all__: list[str] = []
+__all__ = ["Segment", "Support", "Trajectory"]

@@ -1,4 +1,7 @@
-"""Load a transformers checkpoint the same way for samplers and learners."""
+"""Load a transformers checkpoint the same way for samplers and learners.
+
+transformers takes seconds to import, and users' environment files import this package.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import is_flash_attn_2_available
 
 from rlfuse.config import FLASH, ModelSection
 
@@ -24,6 +25,8 @@ def locate_model(name: str) -> str:
 
 def load_model(path: str, device: str, *, dtype: str = "float32") -> Any:
     """Return the model with dropout off, or the learner would score another policy than sampled."""
+    from transformers import AutoModelForCausalLM
+
     with _naming(path):
         # Kernels from the hub depend on the device, so samplers and learners could differ in them.
         model: Any = AutoModelForCausalLM.from_pretrained(
@@ -34,6 +37,8 @@ def load_model(path: str, device: str, *, dtype: str = "float32") -> Any:
 
 def choose_attention(model: Any, config: ModelSection, device: str) -> None:
     """Apply `model.attention` to a model that will compute on `device`."""
+    from transformers.utils import is_flash_attn_2_available
+
     name, on_gpu = config.attention, torch.device(device).type == "cuda"
     if name == "auto":
         suits = on_gpu and config.dtype != "float32" and model._supports_flash_attn
@@ -51,12 +56,16 @@ def choose_attention(model: Any, config: ModelSection, device: str) -> None:
 
 
 def load_tokenizer(path: str) -> Any:
+    from transformers import AutoTokenizer
+
     with _naming(path):
         return AutoTokenizer.from_pretrained(path)
 
 
 def context_length(path: str) -> int | None:
     """Return the most tokens that the model takes, where it has a limit."""
+    from transformers import AutoConfig
+
     with _naming(path):
         config = AutoConfig.from_pretrained(path).get_text_config()
     return getattr(config, "max_position_embeddings", None)

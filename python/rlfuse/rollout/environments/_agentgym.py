@@ -1,23 +1,68 @@
-"""A client for AgentGym's environment servers."""
+"""AgentGym's environment servers: how they differ, their client, and one that the run starts."""
 
 import json
+import re
+import socket
+import subprocess
 import time
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
-import httpx
-
-from rlfuse.config import EnvSection, EpisodeSection
+from rlfuse.config import PORT, EnvSection, EpisodeSection
 from rlfuse.data import Task
-from rlfuse.rollout._episodes._threads import overdue
-from rlfuse.rollout._episodes._world import EpisodeError, as_reward
-from rlfuse.rollout.environments._dialects import DIALECTS, task_number
+from rlfuse.rollout import _commands
+from rlfuse.rollout._interaction import EpisodeError, as_reward, overdue
 from rlfuse.rollout.environments._interface import Outcome
 
+if TYPE_CHECKING:
+    import httpx
+
 MAX_REPLY_BYTES = 16 << 20
+LOG_NAME = "env_server.log"
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 8.0
+_POLL_SECONDS = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    task_key: str  # in /reset
+    id_key: str = "id"
+    text_key: str = "observation"  # in /step's reply
+    prefix: str = ""  # of every route
+    creates_with_task: bool = False
+    has_score: bool = False  # the episode's reward so far
+    reset_options: Mapping[str, Any] = field(default_factory=dict)
+
+
+DIALECTS = {
+    "textcraft": Dialect(task_key="data_idx"),
+    "babyai": Dialect(task_key="data_idx", has_score=True),
+    "sciworld": Dialect(task_key="data_idx", has_score=True),
+    "alfworld": Dialect(task_key="game", reset_options={"world_type": "Text"}),
+    "wordle": Dialect(task_key="seed", prefix="/wordle"),
+    "maze": Dialect(task_key="game", prefix="/maze"),
+    "webshop": Dialect(task_key="session_id", id_key="env_idx", text_key="state"),
+    "sqlgym": Dialect(task_key="item_id", id_key="env_idx", text_key="state"),
+    "searchqa": Dialect(task_key="id", id_key="env_idx", creates_with_task=True),
+}
+
+
+def task_number(task: Task, name: str) -> int:
+    """`textcraft_286` is the server's task 286, wherever its row lies in the file."""
+    item = task.extra.get("item_id")
+    match = re.fullmatch(r"(?:(.*)_)?([0-9]{1,18})", str(item))
+    if match is None:
+        raise ValueError(
+            f"{task.origin}: env.name={name} needs an item_id such as {name}_7, got {item!r:.60}"
+        )
+    if match[1] in DIALECTS and match[1] != name:
+        raise ValueError(f"{task.origin}: {item} isn't a task of env.name={name}")
+    return int(match[2])
 
 
 class _TransientError(EpisodeError):
@@ -28,7 +73,9 @@ class _UnsentError(_TransientError):
     """No connection was made, so the server can't have acted."""
 
 
-def make_client(url: str, timeout: float) -> httpx.Client:
+def _client_for(url: str, timeout: float) -> "httpx.Client":
+    import httpx  # slow to import, and users' environment files import this package
+
     # A server may close an idle connection just as a step is sent, and no step can be resent.
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     return httpx.Client(base_url=url, timeout=timeout, limits=limits, trust_env=False)
@@ -40,13 +87,13 @@ class AgentGym:
         assert config.url is not None
         self.name, self.dialect = config.name, DIALECTS[config.name]
         self.reset_options = {**self.dialect.reset_options, **config.kwargs}
-        self.holders: dict[Any, _Environment] = {}  # by the server's id
+        self.holders: dict[Any, _AgentGymEnvironment] = {}  # by the server's id
         self._retries, self._timeout = config.retries, limits.timeout
         base = config.url.rstrip("/").removesuffix(self.dialect.prefix) + self.dialect.prefix
-        self._client = make_client(base, limits.timeout)
+        self._client = _client_for(base, limits.timeout)
 
-    def environment(self) -> "_Environment":
-        return _Environment(self)
+    def environment(self) -> "_AgentGymEnvironment":
+        return _AgentGymEnvironment(self)
 
     def close(self) -> None:
         self._client.close()
@@ -60,6 +107,8 @@ class AgentGym:
         return self._request_once(route, fields)
 
     def _request_once(self, route: str, fields: Mapping[str, Any]) -> Any:
+        import httpx
+
         what = f"the {self.name} server's {route}"
         try:
             status, body = self._exchange(route, fields, what)
@@ -97,7 +146,7 @@ class AgentGym:
         return response.status_code, bytes(body)
 
 
-class _Environment:
+class _AgentGymEnvironment:
     def __init__(self, server: AgentGym) -> None:
         self._server, self._dialect = server, server.dialect
         self._id: int | str | None = None
@@ -162,3 +211,87 @@ class _Environment:
     def _unreadable(self, route: str, reply: Any) -> EpisodeError:
         name = self._server.name
         return EpisodeError(f"the reply to {route} isn't that of a {name} server: {reply!r:.200}")
+
+
+class AgentGymServer:
+    """Without `env.server` it is someone else's, and is only checked at the start."""
+
+    def __init__(self, config: EnvSection, limits: EpisodeSection) -> None:
+        self.url = config.url or f"http://127.0.0.1:{_free_port()}"
+        address = urlsplit(self.url)
+        port = str(address.port or (443 if address.scheme == "https" else 80))
+        words = [word.replace(PORT, port) for word in config.server]
+        self._command = _commands.locate_command(words, "env.server") if words else None
+        self._limits = limits
+        self._client = _client_for(self.url, limits.timeout)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._log: IO[bytes]
+
+    @contextmanager
+    def running(self, folder: Path) -> Iterator[None]:
+        if self._command is None:
+            if not self._answers(self._limits.timeout):
+                raise ValueError(f"env.url: no server answers at {self.url}")
+            yield
+            return
+        if self._answers(self._limits.timeout):
+            raise ValueError(f"env.server: a server already answers at {self.url}")
+        with (folder / LOG_NAME).open("a+b") as self._log:
+            try:
+                self._start()
+                yield
+            finally:
+                self._stop()
+
+    def revive(self) -> str | None:
+        """Replace a server that died or hangs, and return what to tell the user.
+
+        Call it between rollouts only: a new server would mistake older episodes' ids for its own.
+        """
+        if self._process is None:
+            return None
+        status = self._process.poll()
+        if status is None and self._answers(self._limits.timeout):
+            return None
+        self._stop()
+        self._start()
+        fate = "stopped answering" if status is None else f"ended with status {status}"
+        return f"the environment server {fate} and was started again; see {LOG_NAME}"
+
+    def _start(self) -> None:
+        assert self._command is not None
+        self._process = _commands.start(
+            self._command, stdin=subprocess.DEVNULL, stdout=self._log, stderr=subprocess.STDOUT
+        )
+        timeout = self._limits.start_timeout
+        deadline = time.monotonic() + timeout
+        problem = f"didn't answer at {self.url} within episode.start_timeout={timeout:g} s"
+        while (left := deadline - time.monotonic()) > 0:
+            if self._answers(left):
+                return
+            if (status := self._process.poll()) is not None:
+                problem = f"ended with status {status}"
+                break
+            time.sleep(_POLL_SECONDS)
+        raise ValueError(f"env.server {problem}{_commands.last_words(self._log)}")
+
+    def _stop(self) -> None:
+        if self._process is not None:
+            _commands.stop(self._process)
+            self._process = None
+
+    def _answers(self, timeout: float) -> bool:
+        """The servers have no common route for this, so a 404 will do."""
+        import httpx
+
+        try:
+            with self._client.stream("GET", self.url, timeout=timeout) as response:
+                return not response.is_server_error
+        except httpx.HTTPError:
+            return False
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

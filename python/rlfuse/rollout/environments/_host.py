@@ -18,10 +18,11 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
+import torch
 
 from rlfuse import _user_code
 from rlfuse.data import Task
-from rlfuse.rollout._episodes._world import EpisodeError, as_reward
+from rlfuse.rollout._interaction import EpisodeError, as_reward
 from rlfuse.rollout.environments._interface import Outcome
 
 
@@ -36,6 +37,7 @@ class _Checked:
     def reset(self, task: Task, seed: int) -> str:
         random.seed(seed)
         np.random.seed(seed)
+        torch.manual_seed(seed)
         self._environment = self._make(**self._kwargs)
         observation = self._call("reset", task, seed)
         if not isinstance(observation, str | None):

@@ -16,19 +16,18 @@ import psutil
 from rlfuse.config import EnvSection, EpisodeSection
 from rlfuse.data import Task
 from rlfuse.rollout import _commands
-from rlfuse.rollout._episodes._threads import overdue
-from rlfuse.rollout._episodes._world import EpisodeError
+from rlfuse.rollout._interaction import EpisodeError, overdue
 from rlfuse.rollout.environments._interface import Outcome
 
 
-class Host:
+class EnvironmentHost:
     def __init__(self, config: EnvSection, limits: EpisodeSection) -> None:
         self._config, self._limits = config, limits
         self._lock = threading.Lock()
         self._start()
 
-    def environment(self) -> "_Hosted":
-        return _Hosted(self, self._limits.timeout)
+    def environment(self) -> "_HostedEnvironment":
+        return _HostedEnvironment(self, self._limits.timeout)
 
     def close(self) -> None:
         self._control.close()
@@ -66,8 +65,8 @@ class Host:
         raise ValueError(f"env.name: {self._config.name} {problem}")
 
 
-class _Hosted:
-    def __init__(self, host: Host, timeout: float) -> None:
+class _HostedEnvironment:
+    def __init__(self, host: EnvironmentHost, timeout: float) -> None:
         self._host, self._timeout = host, timeout
         self._connection: Connection | None = None
         self._process: psutil.Process | None = None

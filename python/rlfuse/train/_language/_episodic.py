@@ -34,11 +34,11 @@ def episodic_job(
     reward = _final_reward(config, train, val, function)
     for_workers, server = located(config), None
     if config.env.name in DIALECTS:
-        from rlfuse.rollout import Server
+        from rlfuse.rollout import AgentGymServer
 
         for task in chain(val, train):
             task_number(task, config.env.name)
-        server = Server(config.env, config.episode)
+        server = AgentGymServer(config.env, config.episode)
         for_workers.env.url = server.url
 
     from rlfuse.train._language._preflight import fitting_tasks
@@ -73,13 +73,13 @@ def _final_reward(
 def _make_worker(
     sampler: Sampler, *, config: LanguageConfig, reward: Reward | None
 ) -> RolloutWorker[Request, Group]:
-    from rlfuse.rollout import EpisodeWorker, make_world
+    from rlfuse.rollout import EpisodeWorker, make_interaction
 
-    world = make_world(config.env, config.tools, config.episode)
+    interaction = make_interaction(config.env, config.tools, config.episode)
     try:
-        return EpisodeWorker(sampler, world, config.episode, config.data, reward)
+        return EpisodeWorker(sampler, interaction, config.episode, config.data, reward)
     except BaseException:
-        world.close()
+        interaction.close()
         raise
 
 

@@ -1,12 +1,17 @@
-"""What answers the model in an episode: an environment, or tools."""
+"""What answers the model in an episode, be it an environment or tools, and their time limit."""
 
 import math
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
+from rlfuse._user_code import describe_error
 from rlfuse.data import Task
 from rlfuse.rollout._chat import Message
+
+_Result = TypeVar("_Result")
 
 
 class EpisodeError(Exception):
@@ -14,7 +19,7 @@ class EpisodeError(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Response:
+class Feedback:
     messages: Sequence[Message] = ()
     reward: float = 0.0
     done: bool = False
@@ -24,19 +29,19 @@ class Response:
 
 
 class Session(Protocol):
-    """One episode's side of a world. Its calls come from any thread, and limit their own time."""
+    """One episode's side of an interaction. Its calls limit their own time."""
 
     def begin(self, task: Task, messages: Sequence[Message], seed: int) -> Sequence[Message]:
         """Return the first messages, given the task's own."""
 
-    def respond(self, text: str) -> Response:
+    def respond(self, text: str) -> Feedback:
         """Answer one turn of the model."""
 
     def close(self) -> None:
         """Called once, whatever came before."""
 
 
-class World(Protocol):
+class Interaction(Protocol):
     @property
     def chat_options(self) -> Mapping[str, Any]:
         """Keywords for `Chat`."""
@@ -45,7 +50,7 @@ class World(Protocol):
         """Return at once: the work belongs in `begin`."""
 
     def close(self) -> None:
-        """End what the world started."""
+        """End what it started."""
 
 
 def as_reward(value: Any, giver: str) -> float:
@@ -58,3 +63,25 @@ def shortened(text: str, limit: int) -> str:
     """Also replaces half surrogate pairs, which JSON can carry and tokenizers refuse."""
     kept = text[:limit].encode(errors="replace").decode()
     return kept if len(text) <= limit else f"{kept}\n[{len(text) - limit:,} more characters]"
+
+
+def within(seconds: float, what: str, call: Callable[[], _Result]) -> _Result:
+    """Call a user's function on a daemon thread, so that one that hangs can't hold up the exit."""
+    future: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+        except BaseException as error:  # such as sys.exit()
+            future.set_exception(EpisodeError(describe_error(error)))
+
+    threading.Thread(target=run, daemon=True).start()
+    if not wait([future], seconds).done:
+        raise EpisodeError(overdue(what, seconds))
+    return future.result()
+
+
+def overdue(what: str, seconds: float) -> str:
+    return f"{what} didn't answer within episode.timeout={seconds:g} s"

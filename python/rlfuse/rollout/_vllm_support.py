@@ -2,7 +2,8 @@
 
 vLLM's own `return_sampling_mask` refuses greedy requests, which validation makes, and top-p without
 top-k, and needs its V2 model runner. So `compute_logits` leaves the other tokens at -inf, and this
-logits processor, which vLLM tells whose rows they are, notes what is left.
+logits processor, which vLLM tells whose rows they are, notes what is left. It has a module of its
+own because its base classes come from vLLM.
 """
 
 import math
@@ -27,7 +28,7 @@ with suppress(ImportError):
     _BASES.append(ProcessorOfV1)
 
 
-class Recorder(*_BASES):  # type: ignore[misc]
+class SupportRecorder(*_BASES):  # type: ignore[misc]
     """Follows the requests that have a number in `extra_args["answer"]`."""
 
     # By the answer's number and the token's position. vLLM keeps the instance to itself.

@@ -1,12 +1,13 @@
-"""A long-lived MCP server behind blocking calls, replaced when it hangs or dies."""
+"""Tools that the model calls, on a long-lived MCP server that is replaced when it hangs or dies."""
 
 import json
 import os
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TextIO, cast
 
 import anyio
@@ -15,10 +16,11 @@ from anyio.from_thread import start_blocking_portal
 from mcp import ClientSession, StdioServerParameters, stdio_client, types
 
 from rlfuse.config import EpisodeSection, ToolsSection
+from rlfuse.data import Task
+from rlfuse.rollout._chat import Message
 from rlfuse.rollout._commands import REPEATABLE, guarded, last_words
-from rlfuse.rollout._episodes._threads import overdue
-from rlfuse.rollout._episodes._world import EpisodeError
-from rlfuse.rollout._tool_calls import ToolCall
+from rlfuse.rollout._interaction import EpisodeError, Feedback, overdue, shortened, within
+from rlfuse.rollout._replies import Reply, ToolCall, find_parser
 
 _MAX_LOG_BYTES = 1 << 20
 # The SDK's second major version renamed it.
@@ -31,35 +33,81 @@ class ToolResult:
     failed: bool = False  # the tool said so, which the model gets to read
 
 
-class McpServer:
+class ToolInteraction:
+    """An episode lasts until the model takes a turn without a call."""
+
     def __init__(self, config: ToolsSection, limits: EpisodeSection) -> None:
         self._config, self._limits = config, limits
+        self._parse = find_parser(config.format)
         self._slots = threading.Semaphore(config.concurrency)
         self._lock = threading.Lock()
         try:
-            self._connection = _Connection(config, limits.start_timeout)
+            self._server = _McpServer(config, limits.start_timeout)
         except EpisodeError as error:
             raise ValueError(f"tools.command: {error}") from None
-        self.tools = self._connection.tools
+        self._names = [tool["function"]["name"] for tool in self._server.tools]
+        if not self._names:
+            self.close()
+            raise ValueError("tools.command: the server has no tools")
+        self.chat_options = {
+            "tools": self._server.tools,
+            "tool_format": config.format,
+            "tool_prompt": config.prompt,
+        }
 
-    def call(self, call: ToolCall) -> ToolResult:
-        """The time limit starts with the call's turn, so a hang costs no call that was queued."""
-        with self._slots:
-            return self._connected().call(call, self._limits.timeout)
+    def session(self) -> "_ToolSession":
+        return _ToolSession(self)
 
     def close(self) -> None:
-        self._connection.close()
+        self._server.close()
 
-    def _connected(self) -> "_Connection":
+    def respond(self, text: str) -> Feedback:
+        reply: Reply = within(self._limits.timeout, "tools.format", partial(self._parse, text))
+        results = [self._call(call) for call in reply.calls]
+        messages = [
+            {
+                "role": "tool",
+                "name": call.name,
+                "content": shortened(result.text, self._limits.max_observation_chars),
+            }
+            for call, result in zip(reply.calls, results, strict=True)
+        ]
+        counts = {"tools/calls": len(results), "tools/errors": sum(r.failed for r in results)}
+        return Feedback(messages=messages, done=not results, counts=counts)
+
+    def _call(self, call: ToolCall) -> ToolResult:
+        if call.name not in self._names:
+            known = ", ".join(self._names)
+            return ToolResult(f"There is no tool {call.name}. The tools are: {known}", failed=True)
+        with self._slots:  # the time limit starts here, so a hang costs no call that was queued
+            return self._live_server().call(call, self._limits.timeout)
+
+    def _live_server(self) -> "_McpServer":
         with self._lock:
             # Asked first, so that a server that died while idle costs no episode.
-            if not self._connection.is_alive(self._limits.timeout):
-                self._connection.close()
-                self._connection = _Connection(self._config, self._limits.start_timeout)
-            return self._connection
+            if not self._server.is_alive(self._limits.timeout):
+                self._server.close()
+                self._server = _McpServer(self._config, self._limits.start_timeout)
+            return self._server
 
 
-class _Connection:
+class _ToolSession:
+    """Episodes share the server, and have no state of their own."""
+
+    def __init__(self, tools: ToolInteraction) -> None:
+        self._tools = tools
+
+    def begin(self, task: Task, messages: Sequence[Message], seed: int) -> Sequence[Message]:
+        return messages
+
+    def respond(self, text: str) -> Feedback:
+        return self._tools.respond(text)
+
+    def close(self) -> None:
+        pass
+
+
+class _McpServer:
     """One server process, and the event loop that the SDK needs."""
 
     def __init__(self, config: ToolsSection, start_timeout: float) -> None:

@@ -1,1 +1,0 @@
-"""Tools that the model calls, served over MCP."""

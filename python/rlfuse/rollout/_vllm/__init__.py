@@ -1,1 +1,0 @@
-"""Sample with vLLM. Importing this package doesn't import vLLM."""
