@@ -17,8 +17,8 @@ def tiny_trainer(create=create_ppo_trainer, names=NAMES, chat=True, **options):
 
 def chances(trainer, state):
     with torch.no_grad():
-        text = trainer._brain.encode(state, "state")
-        return trainer._brain._agent.logprobs(np.array([text]))[0].exp().tolist()
+        text = trainer._actor.encode(state, "state")
+        return trainer._actor.logprobs(np.array([text]))[0].exp().tolist()
 
 
 def train(trainer, best, rounds, each):
@@ -59,12 +59,12 @@ def test_the_worst_group_is_lifted():
 @pytest.mark.parametrize("chat", [True, False])
 def test_the_distribution_is_that_of_decoding_restricted_to_the_names(chat):
     names = ["GO", "GO_ON", "GET", "STOP"]
-    agent = tiny_trainer(names=names, chat=chat)._brain._agent
+    actor = tiny_trainer(names=names, chat=chat)._actor
     tokenizer, states = tiny_tokenizer(), ["a long state", "short", "a long state"]
     spellings = [[*tokenizer.encode(name), tokenizer.eos_token_id] for name in names]
 
     def decoded(state, own):
-        logits = agent.actor(torch.tensor([agent.prompt(state) + own])).logits[0, -len(own) - 1 :]
+        logits = actor.network(torch.tensor([actor.prompt(state) + own])).logits[0, -len(own) - 1 :]
         total = 0
         for i, token in enumerate(own):
             allowed = list({other[i] for other in spellings if other[:i] == own[:i]})
@@ -74,15 +74,15 @@ def test_the_distribution_is_that_of_decoding_restricted_to_the_names(chat):
     expected = torch.stack([decoded(state, own) for state in states for own in spellings]).view(
         3, 4
     )
-    ours = agent.logprobs(np.array(states))
+    ours = actor.logprobs(np.array(states))
     torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)
     torch.testing.assert_close(ours.exp().sum(1), torch.ones(3))
-    parameters = list(agent.actor.parameters())
+    parameters = list(actor.network.parameters())
     gradients = (torch.autograd.grad(x[:, 1].sum(), parameters) for x in (ours, expected))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
     assert (ours[0] - ours[1]).abs().max() > 1e-3
-    alone = torch.cat([agent.features(np.array([state])) for state in states])
-    torch.testing.assert_close(agent.features(np.array(states)), alone)
+    alone = torch.cat([actor.features(np.array([state])) for state in states])
+    torch.testing.assert_close(actor.features(np.array(states)), alone)
 
 
 def test_saves_and_loads_with_experience_pending(tmp_path):

@@ -9,14 +9,11 @@ import torch
 from torch import distributions
 
 from rlfuse.config import build_config
-from rlfuse.control._descent import Descent
-from rlfuse.control._learner import ControlLearner, design_for
-from rlfuse.control._off_policy import squashed_gaussian
-from rlfuse.control._policy import Policy, choose
-from rlfuse.control._ppo import VectorAgent, clipped_gaussian
-from rlfuse.control._records import Experience, Transitions
-from rlfuse.control._replay import Replay
-from rlfuse.control._spaces import read_actions, read_states
+from rlfuse.control import _job
+from rlfuse.control._learner import ClippedAdam
+from rlfuse.control._networks import Policy, choose, clipped_gaussian, policy_spec
+from rlfuse.control._off_policy import ReplayBuffer, squashed_gaussian
+from rlfuse.control._spaces import Experience, Transitions, read_actions, read_states
 from support.control_envs import box
 
 ACTIONS = box([-1, -1], [1, 1])
@@ -28,7 +25,7 @@ def make_learner(name, actions=ACTIONS, train=None, **algorithm):
     settings = {f"algorithm.{key}": value for key, value in algorithm.items()}
     settings |= {f"train.{key}": value for key, value in (train or {}).items()}
     config = build_config({"env.id": "-", "algorithm.name": name, "model.hidden": [8], **settings})
-    return ControlLearner(config, design_for(config, read_states(3), read_actions(actions)))
+    return _job.make_learner(config, policy_spec(config, read_states(3), read_actions(actions)))
 
 
 def random_steps(count, seed=0):
@@ -57,43 +54,43 @@ def q(critics, states, actions):
     return plain(critics, torch.cat([states, actions], 1))[..., 0]
 
 
-def assert_first_gradient(descent, loss, module):
+def assert_first_gradient(optimizer, loss, module):
     """Adam's first moment, after one step, is a tenth of the gradient."""
     expected = torch.autograd.grad(loss, list(module.parameters()), retain_graph=True)
-    ours = [10 * mean for mean in descent.state_dict()["means"]]
+    ours = [10 * mean for mean in optimizer.state_dict()["means"]]
     assert max(x.abs().max() for x in expected) > 1e-3
     torch.testing.assert_close(ours, list(expected), rtol=1e-4, atol=1e-6)
 
 
 def one_update(name, **algorithm):
-    """The method after it, its networks before, its batch and the generator of its noise."""
+    """The learner after it, its networks before, its batch and the generator of its noise."""
     train = {"batch_size": 32, "critic_lr": 0.01}
     learner = make_learner(name, train=train, updates_per_step=1 / 64, tau=0.25, **algorithm)
-    method, steps = learner._method, random_steps(64)
+    steps = random_steps(64)
     with torch.no_grad():
-        for key, x in method._networks.named_parameters():
+        for key, x in learner._networks.named_parameters():
             x.mul_(1.5 if "target" in key else 1)
-    before = copy.deepcopy(method._networks)
-    generator = torch.Generator().set_state(method._generator.get_state())
+    before = copy.deepcopy(learner._networks)
+    generator = torch.Generator().set_state(learner._generator.get_state())
     assert learn(learner, steps).metrics["updates"] == 1
     rows = torch.randint(64, (32,), generator=generator)
-    return method, before, Transitions(*(torch.from_numpy(x)[rows] for x in steps)), generator
+    return learner, before, Transitions(*(torch.from_numpy(x)[rows] for x in steps)), generator
 
 
-def assert_critics_learnt(method, before, batch, future):
+def assert_critics_learnt(learner, before, batch, future):
     target = (batch.rewards + 0.99 * ~batch.terminated * future).detach()
     loss = ((q(before.critics, batch.states, batch.actions) - target) ** 2).mean()
-    assert_first_gradient(method._descents["critics"], loss, before.critics)
+    assert_first_gradient(learner._optimizers["critics"], loss, before.critics)
 
 
-def assert_followed(method, before, name):
-    slow, fast = (method._networks[key].parameters() for key in (f"target_{name}", name))
+def assert_followed(learner, before, name):
+    slow, fast = (learner._networks[key].parameters() for key in (f"target_{name}", name))
     for new, old, online in zip(slow, before[f"target_{name}"].parameters(), fast, strict=True):
         torch.testing.assert_close(new, 0.75 * old + 0.25 * online)
 
 
 def test_an_update_of_sac_is_the_papers():
-    method, before, batch, generator = one_update("sac", alpha=0.3)
+    learner, before, batch, generator = one_update("sac", alpha=0.3)
 
     def draw(states):
         mean, log_std = plain(before.actor, states).chunk(2, 1)
@@ -103,28 +100,28 @@ def test_an_update_of_sac_is_the_papers():
 
     actions, logprobs = draw(batch.next_states)
     future = q(before.target_critics, batch.next_states, actions).amin(0) - 0.3 * logprobs
-    assert_critics_learnt(method, before, batch, future)
+    assert_critics_learnt(learner, before, batch, future)
     actions, logprobs = draw(batch.states)
-    loss = (0.3 * logprobs - q(method._critics, batch.states, actions).amin(0)).mean()
-    assert_first_gradient(method._descents["policy"], loss, before.actor)
-    slope = 10 * method._descents["alpha"].state_dict()["means"][0].item()
+    loss = (0.3 * logprobs - q(learner._critics, batch.states, actions).amin(0)).mean()
+    assert_first_gradient(learner._optimizers["policy"], loss, before.actor)
+    slope = 10 * learner._optimizers["alpha"].state_dict()["means"][0].item()
     assert slope == pytest.approx(-(logprobs.mean().item() - 2), rel=1e-4)
-    assert_followed(method, before, "critics")
+    assert_followed(learner, before, "critics")
 
 
 def test_an_update_of_td3_is_the_papers():
     options = {"policy_delay": 1, "target_noise": 0.9, "target_noise_clip": 0.8}
-    method, before, batch, generator = one_update("td3", **options)
+    learner, before, batch, generator = one_update("td3", **options)
     noise = 0.9 * torch.randn(32, 2, generator=generator)
     noisy = plain(before.target_actor, batch.next_states).tanh() + noise.clamp(-0.8, 0.8)
     assert (noise.abs() > 0.8).any()
     assert (noisy.abs() > 1).any()
     future = q(before.target_critics, batch.next_states, noisy.clamp(-1, 1)).amin(0)
-    assert_critics_learnt(method, before, batch, future)
-    loss = -q(method._critics, batch.states, plain(before.actor, batch.states).tanh())[0].mean()
-    assert_first_gradient(method._descents["policy"], loss, before.actor)
-    assert_followed(method, before, "critics")
-    assert_followed(method, before, "actor")
+    assert_critics_learnt(learner, before, batch, future)
+    loss = -q(learner._critics, batch.states, plain(before.actor, batch.states).tanh())[0].mean()
+    assert_first_gradient(learner._optimizers["policy"], loss, before.actor)
+    assert_followed(learner, before, "critics")
+    assert_followed(learner, before, "actor")
 
 
 def test_td3_moves_its_policy_and_targets_only_every_few_updates():
@@ -141,8 +138,8 @@ def test_td3_moves_its_policy_and_targets_only_every_few_updates():
 def test_an_update_of_ppo_is_the_papers():
     train = {"batch_size": 40, "max_grad_norm": math.inf}
     learner = make_learner("ppo", train=train, epochs=1, gamma=0.9, lam=0.8, entropy_coef=0.3)
-    method, steps = learner._method, random_steps(40)
-    actor, critic = copy.deepcopy(learner._actor), copy.deepcopy(method._critic)
+    steps = random_steps(40)
+    actor, critic = copy.deepcopy(learner.actor), copy.deepcopy(learner._critic)
     learn(learner, steps)
 
     states, actions, rewards, next_states, terminated, cut = map(torch.from_numpy, steps)
@@ -152,14 +149,14 @@ def test_an_update_of_ppo_is_the_papers():
     for t in reversed(range(39)):
         advantages[t] += 0.9 * 0.8 * advantages[t + 1] * ~cut[t]
     value_loss = ((values - (advantages + values.detach())) ** 2).mean() / 2
-    assert_first_gradient(method._critic_descent, value_loss, critic)
+    assert_first_gradient(learner._critic_optimizer, value_loss, critic)
 
     normal = distributions.Normal(plain(actor, states, torch.tanh), actor.log_std.exp())
     tails = torch.where(actions == 1, 1 - normal.cdf(actions), normal.cdf(actions))
     logprobs = torch.where(actions.abs() == 1, tails.log(), normal.log_prob(actions)).sum(1)
     whitened = (advantages - advantages.mean()) / advantages.std()
     loss = -(whitened * logprobs + 0.3 * normal.entropy().sum(1)).mean()
-    assert_first_gradient(method._policy_descent, loss, actor)
+    assert_first_gradient(learner._policy_optimizer, loss, actor)
 
 
 def test_ppo_clips_against_the_policy_that_acted():
@@ -194,16 +191,15 @@ def test_densities_stay_finite_far_out():
 )
 def test_the_policy_that_acts_is_the_one_that_learns(name, actions):
     learner, rng = make_learner(name, actions), np.random.default_rng(0)
-    actor, state = learner._actor.requires_grad_(False), np.float32([0.3, -0.5, 0.2])
+    actor, state = learner.actor.requires_grad_(False), np.float32([0.3, -0.5, 0.2])
     torch.manual_seed(0)
     for x in actor.parameters():
         x.add_(0.3 * torch.randn_like(x))
-    policy = Policy(learner._design, learner.weights())
+    policy = Policy(actor.spec, learner.weights())
     drawn = torch.tensor(np.array([choose(policy, state, rng) for _ in range(3000)]))
     outputs = actor(torch.tensor(state)[None])
     if actions == 3:
-        agent = VectorAgent(learner._design, actor)
-        logprobs, _ = agent.judge(np.tile(state, (3, 1)), torch.arange(3))
+        logprobs, _ = actor.evaluate(np.tile(state, (3, 1)), torch.arange(3))
         torch.testing.assert_close(drawn.bincount() / 3000, logprobs.exp(), atol=0.03, rtol=0)
         assert policy.act(state) == logprobs.argmax()
         return
@@ -220,19 +216,19 @@ def test_the_policy_that_acts_is_the_one_that_learns(name, actions):
     torch.testing.assert_close(torch.tensor(policy.act(state)), expected(torch.zeros(1, 2))[0])
 
 
-def test_updates_are_paid_for_by_steps_after_the_random_ones():
+def test_updates_follow_the_steps_after_the_random_ones():
     learner = make_learner("td3", random_steps=5, updates_per_step=0.5)
     counts = [learn(learner, random_steps(3)).metrics["updates"] for _ in range(5)]
     assert counts == [0, 0, 2, 1, 2]
 
 
 def test_replay_keeps_the_latest_in_the_memory_that_it_began_with():
-    replay, steps = Replay(10, 3, 2), random_steps(40)
+    replay, steps = ReplayBuffer(10, 3, 2), random_steps(40)
     steps = steps._replace(rewards=np.arange(40, dtype=np.float32))
     address = replay._rows.data_ptr()
     for start, end in [(0, 4), (4, 13), (13, 37), (37, 40)]:
         replay.add(Transitions(*(x[start:end] for x in steps)))
-        restored = Replay(10, 3, 2)
+        restored = ReplayBuffer(10, 3, 2)
         restored.load_state_dict(replay.state_dict())
         batch, again = (x.sample(300, torch.Generator().manual_seed(0)) for x in (replay, restored))
         torch.testing.assert_close(batch, again)
@@ -243,19 +239,19 @@ def test_replay_keeps_the_latest_in_the_memory_that_it_began_with():
         assert (batch.terminated.numpy() == steps.terminated[rows]).all()
     assert replay._rows.data_ptr() == address
     with pytest.raises(ValueError, match="buffer_size can't grow"):
-        Replay(20, 3, 2).load_state_dict(replay.state_dict())
+        ReplayBuffer(20, 3, 2).load_state_dict(replay.state_dict())
     with pytest.raises(ValueError, match=r"buffer_size=\d+ needs .* GiB"):
-        Replay(10**15, 3, 2)
+        ReplayBuffer(10**15, 3, 2)
 
 
 def test_the_steps_are_adams():
     torch.manual_seed(0)
     ours = [torch.randn(3, 4, requires_grad=True), torch.randn(5, requires_grad=True)]
     theirs = copy.deepcopy(ours)
-    descent, adam = Descent(ours, lr=0.1, max_norm=math.inf), torch.optim.Adam(theirs, lr=0.1)
+    optimizer, adam = ClippedAdam(ours, lr=0.1, max_norm=math.inf), torch.optim.Adam(theirs, lr=0.1)
     for _ in range(5):
         gradients = [torch.randn(4, 3).T, torch.randn(1).expand(5)]
-        descent.apply(gradients)
+        optimizer.apply(gradients)
         for x, gradient in zip(theirs, gradients, strict=True):
             x.grad = gradient.contiguous()
         adam.step()
@@ -264,19 +260,19 @@ def test_the_steps_are_adams():
 
 def test_a_gradient_is_clipped_and_one_that_is_not_finite_is_left_out():
     x = torch.ones(2, requires_grad=True)
-    descent = Descent([x], lr=0.1, max_norm=1.0)
-    assert math.isnan(descent.step((x * math.nan).sum()))
+    optimizer = ClippedAdam([x], lr=0.1, max_norm=1.0)
+    assert math.isnan(optimizer.step((x * math.nan).sum()))
     assert x.tolist() == [1, 1]
-    assert descent.step(x @ torch.tensor([3.0, 4.0])) == 5
-    assert descent.state_dict()["means"][0].tolist() == pytest.approx([0.06, 0.08])
+    assert optimizer.step(x @ torch.tensor([3.0, 4.0])) == 5
+    assert optimizer.state_dict()["means"][0].tolist() == pytest.approx([0.06, 0.08])
 
 
 def test_the_worst_group_is_judged_by_its_latest_episodes():
-    method = make_learner("robust_grpo", robustness_coef=1.0)._method
+    learner = make_learner("robust_grpo", robustness_coef=1.0)
 
     def weights(**groups):
         steps = random_steps(1)
-        return method._row_weights(
+        return learner._row_weights(
             [
                 Experience(group=g, transitions=steps._replace(rewards=np.float32([r])), returns=e)
                 for g, (r, e) in groups.items()

@@ -32,14 +32,14 @@ CREATE = {
 
 def handed_over(trainer):
     """The transitions that the next update gives its learner, by group."""
-    seen, update = {}, trainer._brain.update
+    seen, update = {}, trainer._learner.update
 
     def spy(experience):
         seen.update({one.group: one.transitions for one in experience})
         return update(experience)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trainer._brain, "update", spy)
+        patch.setattr(trainer._learner, "update", spy)
         trainer.update_policy()
     return seen
 
@@ -90,7 +90,7 @@ def test_a_time_limit_bootstraps_and_a_terminal_state_does_not(name, truncated, 
         for _ in range(10):
             trainer.add_experience([1], trainer.act([1]), 1, True, None, [1], truncated)
         metrics = trainer.update_policy()
-    learnt = metrics.get("mean_value") or trainer._brain._method._critic(torch.ones(1, 1)).item()
+    learnt = metrics.get("mean_value") or trainer._learner._critic(torch.ones(1, 1)).item()
     assert learnt == pytest.approx(value, abs=0.15)
 
 

@@ -5,15 +5,15 @@ from importlib.util import find_spec
 if find_spec("gymnasium") is None:
     raise ImportError("control needs gymnasium: install rlfuse[control]")
 
-from rlfuse.control._create import (
+from rlfuse.control._job import control_job
+from rlfuse.control._networks import Policy, load_policy
+from rlfuse.control._trainer import (
+    Trainer,
     create_grpo_trainer,
     create_ppo_trainer,
     create_sac_trainer,
     create_td3_trainer,
 )
-from rlfuse.control._job import control_job
-from rlfuse.control._policy import Policy, load_policy
-from rlfuse.control._trainer import Trainer
 
 __all__ = [
     "Policy",

@@ -12,16 +12,15 @@ from torch.nn.functional import layer_norm
 
 from rlfuse import models
 from rlfuse.config import GymConfig, given
-from rlfuse.control._ppo import Ppo, categorical
-from rlfuse.control._records import Experience
-from rlfuse.control._spaces import Choices, States
+from rlfuse.control._networks import categorical
+from rlfuse.control._spaces import Actions, Choices, States
 from rlfuse.rollout import load_model, load_tokenizer, locate_model
-from rlfuse.train import State, Update
+from rlfuse.train import State
 
-INSTRUCTION = "Choose the best action for this state."
+_INSTRUCTION = "Choose the best action for this state."
 
 
-class LanguageAgent:
+class LanguageActor:
     """Its distribution is that of decoding restricted to the names of the actions.
 
     Each token competes only with those that other names have in its place, so a long name is no
@@ -29,15 +28,50 @@ class LanguageAgent:
     """
 
     def __init__(
-        self, model: Any, tokenizer: Any, names: Sequence[str], instruction: str, batch_size: int
+        self,
+        config: GymConfig,
+        states: States | None,
+        actions: Choices,
+        model: Any,
+        tokenizer: Any,
+        instruction: str | None,
     ) -> None:
-        self.actor: nn.Module = model
-        self._model, self._tokenizer, self._batch_size = model, tokenizer, batch_size
-        self._names, self._instruction = names, instruction
-        self._spellings = _spellings(tokenizer, names)
-        self._rivals = _rivals(self._spellings)
-        self._settings = model.config.get_text_config()
-        self.width: int = model.get_output_embeddings().in_features
+        self._model, self._tokenizer = _load(model, tokenizer)
+        self.network: nn.Module = self._model
+        self.actions: Actions = actions
+        self.feature_size: int = self._model.get_output_embeddings().in_features
+        self._states, self._names = states, actions.options
+        self._instruction = _INSTRUCTION if instruction is None else instruction
+        self._batch_size, self._hidden = given(config.train.batch_size), config.model.hidden
+        self._name_tokens = _name_tokens(self._tokenizer, self._names)
+        self._alternatives = _alternatives(self._name_tokens)
+        self._settings = self._model.config.get_text_config()
+
+    def encode(self, state: Any, what: str) -> str:
+        if self._states:
+            self._states.encode(state, what)
+        text = (
+            state if isinstance(state, str) else json.dumps(_plain(state, what), ensure_ascii=False)
+        )
+        self.prompt(text)  # too long a state is refused now, not in the middle of an update
+        return text
+
+    @torch.no_grad()
+    def choose(self, state: str, rng: np.random.Generator | None) -> np.ndarray:
+        logprobs = self.logprobs(np.array([state]))[0].numpy()
+        noise = 0 if rng is None else rng.gumbel(size=len(logprobs))
+        best: Any = np.argmax(logprobs + noise)
+        return best
+
+    def describe(self) -> State:
+        shapes = {name: list(x.shape) for name, x in self._model.state_dict().items()}
+        facts = {"actions": list(self._names), "hidden": list(self._hidden), "model": shapes}
+        return {"language": facts}
+
+    def check_saved(self, state: State) -> None:
+        for name, ours in self.describe()["language"].items():
+            if state["language"][name] != ours:
+                raise ValueError(f"the saved trainer differs from this one in its {name}")
 
     def prompt(self, state: str) -> list[int]:
         text = (
@@ -52,7 +86,7 @@ class LanguageAgent:
             text if templated else f"{text}\n", add_special_tokens=not templated
         )
         limit = getattr(self._settings, "max_position_embeddings", None)
-        if limit and len(tokens) + len(self._spellings[0]) > limit:
+        if limit and len(tokens) + len(self._name_tokens[0]) > limit:
             raise ValueError(
                 f"the state makes a prompt of {len(tokens):,} tokens, which leaves no room for an "
                 f"action in the model's {limit:,} positions"
@@ -63,7 +97,7 @@ class LanguageAgent:
         """`[states, actions]`."""
         return self._each_once(self._logprobs, states)
 
-    def judge(self, states: np.ndarray, actions: Tensor) -> tuple[Tensor, Tensor]:
+    def evaluate(self, states: np.ndarray, actions: Tensor) -> tuple[Tensor, Tensor]:
         return categorical(self.logprobs(states), actions)
 
     @torch.no_grad()
@@ -77,13 +111,13 @@ class LanguageAgent:
         return torch.cat(parts)[torch.from_numpy(places)]
 
     def _logprobs(self, prompts: Sequence[list[int]]) -> Tensor:
-        count, depth = len(self._names), len(self._spellings[0])
-        ids, real = self._pad([[*p, *name] for p in prompts for name in self._spellings], "left")
+        count, depth = len(self._names), len(self._name_tokens[0])
+        ids, real = self._pad([[*p, *name] for p in prompts for name in self._name_tokens], "left")
         named = torch.zeros_like(real)
         named[:, -depth:] = True
         scores = models.score(self._model, ids, attention_mask=real, loss_mask=named, groups=count)
         tokens = scores.logprobs[:, -depth:].cpu().view(len(prompts), count, depth)
-        allowed = torch.where(self._rivals, tokens[:, None], -torch.inf).logsumexp(2)
+        allowed = torch.where(self._alternatives, tokens[:, None], -torch.inf).logsumexp(2)
         return (tokens - allowed).sum(2)
 
     def _last_hidden(self, prompts: Sequence[list[int]]) -> Tensor:
@@ -91,65 +125,12 @@ class LanguageAgent:
         output = self._model.get_decoder()(input_ids=ids, attention_mask=real, use_cache=False)
         hidden = output.last_hidden_state[range(len(prompts)), real.sum(1) - 1].float().cpu()
         # Of length 1, or a wide model's features would saturate the critic's tanh within a step.
-        return layer_norm(hidden, (self.width,)) / self.width**0.5
+        return layer_norm(hidden, (self.feature_size,)) / self.feature_size**0.5
 
     def _pad(self, rows: Sequence[list[int]], side: Any) -> tuple[Tensor, Tensor]:
         padded = nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True, -1, side)
         padded = padded.to(self._model.device)
         return padded.clamp(min=0), padded >= 0
-
-
-class LanguageBrain:
-    def __init__(
-        self,
-        config: GymConfig,
-        states: States | None,
-        actions: Choices,
-        *,
-        model: Any,
-        tokenizer: Any,
-        instruction: str,
-        threads: int | None,
-    ) -> None:
-        self.actions, self._states = actions, states
-        model, tokenizer = _load(model, tokenizer)
-        batch_size = given(config.train.batch_size)
-        self._agent = LanguageAgent(model, tokenizer, actions.options, instruction, batch_size)
-        generator = torch.Generator().manual_seed(config.run.seed)
-        self._ppo = Ppo(config, self._agent, self._agent.width, generator, threads)
-        self._design = {
-            "actions": list(actions.options),
-            "hidden": list(config.model.hidden),
-            "model": {name: list(x.shape) for name, x in model.state_dict().items()},
-        }
-
-    def encode(self, state: Any, what: str) -> str:
-        if self._states:
-            self._states.encode(state, what)
-        text = (
-            state if isinstance(state, str) else json.dumps(_plain(state, what), ensure_ascii=False)
-        )
-        self._agent.prompt(text)  # too long a state is refused now, not in the middle of an update
-        return text
-
-    @torch.no_grad()
-    def choose(self, state: str, rng: np.random.Generator | None) -> np.ndarray:
-        logprobs = self._agent.logprobs(np.array([state]))[0].numpy()
-        noise = 0 if rng is None else rng.gumbel(size=len(logprobs))
-        best: Any = np.argmax(logprobs + noise)
-        return best
-
-    def update(self, experience: Sequence[Experience]) -> Update:
-        return self._ppo.update(experience)
-
-    def state_dict(self) -> State:
-        return {"language": self._design, **self._ppo.state_dict()}
-
-    def load_state_dict(self, state: State) -> None:
-        for name, ours in self._design.items():
-            if state["language"][name] != ours:
-                raise ValueError(f"the saved trainer differs from this one in its {name}")
-        self._ppo.load_state_dict(state)
 
 
 def _load(model: Any, tokenizer: Any) -> tuple[Any, Any]:
@@ -173,25 +154,25 @@ def _load(model: Any, tokenizer: Any) -> tuple[Any, Any]:
     return model.eval(), tokenizer  # dropout would score another policy than the one that acted
 
 
-def _spellings(tokenizer: Any, names: Sequence[str]) -> list[tuple[int, ...]]:
+def _name_tokens(tokenizer: Any, names: Sequence[str]) -> list[tuple[int, ...]]:
     """The first tokens of each name, equally many and just enough to tell all apart."""
     whole = [tokenizer.encode(name, add_special_tokens=False) for name in names]
     end = tokenizer.eos_token_id or 0
     for depth in range(1, max(map(len, whole)) + 1):
-        spellings = [tuple((tokens + [end] * depth)[:depth]) for tokens in whole]
-        if len(set(spellings)) == len(names):
-            return spellings
+        prefixes = [tuple((tokens + [end] * depth)[:depth]) for tokens in whole]
+        if len(set(prefixes)) == len(names):
+            return prefixes
     raise ValueError(f"the tokenizer can't tell the actions {list(names)} apart")
 
 
-def _rivals(spellings: Sequence[tuple[int, ...]]) -> Tensor:
+def _alternatives(prefixes: Sequence[tuple[int, ...]]) -> Tensor:
     """`[a, b, d]` marks one name b for each token that may follow a's first d tokens."""
-    rivals = torch.zeros(len(spellings), len(spellings), len(spellings[0]), dtype=torch.bool)
-    for a, own in enumerate(spellings):
+    alternatives = torch.zeros(len(prefixes), len(prefixes), len(prefixes[0]), dtype=torch.bool)
+    for a, own in enumerate(prefixes):
         for d, token in enumerate(own):
-            tokens = {other[d]: b for b, other in enumerate(spellings) if other[:d] == own[:d]}
-            rivals[a, list({**tokens, token: a}.values()), d] = True
-    return rivals
+            tokens = {other[d]: b for b, other in enumerate(prefixes) if other[:d] == own[:d]}
+            alternatives[a, list({**tokens, token: a}.values()), d] = True
+    return alternatives
 
 
 def _plain(value: Any, what: str) -> Any:

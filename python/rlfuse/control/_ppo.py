@@ -4,69 +4,28 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import rlfuse
 from rlfuse.config import GymConfig, given
-from rlfuse.control._descent import Descent, Tally, ascent_loss, learning
-from rlfuse.control._networks import Actor, Mlp, snapshot
-from rlfuse.control._policy import Design
-from rlfuse.control._records import Experience, Transitions
-from rlfuse.control._spaces import Choices
+from rlfuse.control._learner import (
+    ClippedAdam,
+    ControlLearner,
+    TrainablePolicy,
+    UpdateMeans,
+    ascent_loss,
+    snapshot,
+)
+from rlfuse.control._networks import Mlp
+from rlfuse.control._spaces import Experience, Transitions
 from rlfuse.train import State, Update
 
-_LOG_ROOT_TAU = math.log(math.tau) / 2
 
-
-class Agent(Protocol):
-    """A policy as PPO sees it."""
-
-    @property
-    def actor(self) -> nn.Module: ...
-
-    def features(self, states: np.ndarray) -> Tensor:
-        """Return the critic's input, on the CPU and without a gradient."""
-
-    def judge(self, states: np.ndarray, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each action's log-prob and each state's entropy, on the CPU."""
-
-
-class VectorAgent:
-    def __init__(self, design: Design, actor: Actor) -> None:
-        self.actor = actor
-        self._discrete = isinstance(design.actions, Choices)
-
-    def features(self, states: np.ndarray) -> Tensor:
-        return torch.from_numpy(states)
-
-    def judge(self, states: np.ndarray, actions: Tensor) -> tuple[Tensor, Tensor]:
-        outputs = self.actor(torch.from_numpy(states))
-        if self._discrete:
-            return categorical(outputs, actions)
-        return clipped_gaussian(outputs, self.actor.log_std, actions)
-
-
-def categorical(logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-    scores = rlfuse.token_logprobs(logits, actions, entropy=True)
-    return scores.logprobs, given(scores.entropy)
-
-
-def clipped_gaussian(mean: Tensor, log_std: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-    """An action at a bound has the probability of the whole tail that was clipped to it.
-
-    So the action that the environment got is all that needs keeping. The entropy is unclipped.
-    """
-    z = (actions - mean) * (-log_std).exp()
-    inside = -0.5 * z.square() - (log_std + _LOG_ROOT_TAU)
-    logprobs = torch.where(actions.abs() < 1, inside, torch.special.log_ndtr(-actions * z))
-    return logprobs.sum(1), (log_std + (_LOG_ROOT_TAU + 0.5)).sum().expand(len(mean))
-
-
-class _Batch(NamedTuple):
+class _PpoBatch(NamedTuple):
     features: Tensor
     actions: Tensor
     logprobs: Tensor
@@ -75,57 +34,51 @@ class _Batch(NamedTuple):
     weights: Tensor
 
 
-class Ppo:
+class PpoLearner(ControlLearner):
     def __init__(
-        self,
-        config: GymConfig,
-        agent: Agent,
-        features: int,
-        generator: torch.Generator,
-        threads: int | None,
+        self, config: GymConfig, actor: TrainablePolicy, generator: torch.Generator
     ) -> None:
-        self._algorithm, train = config.algorithm, config.train
-        self._agent, self._generator, self._threads = agent, generator, threads
+        super().__init__(config, actor, generator)
+        train, widths = config.train, (actor.feature_size, *config.model.hidden, 1)
         self._batch_size = given(train.batch_size)
         self._objective = rlfuse.PPO(clip_low=self._algorithm.clip, clip_high=self._algorithm.clip)
-        self._critic = Mlp((features, *config.model.hidden, 1), generator, last_gain=1.0)
+        self._critic = Mlp(widths, generator, last_gain=1.0)
         max_norm = given(train.max_grad_norm)
-        self._policy_descent = Descent(agent.actor.parameters(), given(train.lr), max_norm)
-        self._critic_descent = Descent(self._critic.parameters(), train.critic_lr, max_norm)
+        self._policy_optimizer = ClippedAdam(actor.network.parameters(), given(train.lr), max_norm)
+        self._critic_optimizer = ClippedAdam(self._critic.parameters(), train.critic_lr, max_norm)
         self._group_returns: dict[str, float] = {}
 
-    def update(self, experience: Sequence[Experience]) -> Update:
+    def _update(self, experience: Sequence[Experience]) -> Update:
         """The experience must come from the present weights, which score it as the old policy."""
-        steps, tally = Transitions.join([one.transitions for one in experience]), Tally()
-        with learning(self._threads):
-            batch = self._prepare(steps, self._row_weights(experience))
-            count = len(steps.rewards)
-            for _ in range(given(self._algorithm.epochs)):
-                order = torch.randperm(count, generator=self._generator)
-                for rows in order.tensor_split(math.ceil(count / self._batch_size)):
-                    part = _Batch(*(x.index_select(0, rows) for x in batch))
-                    self._learn(steps.states[rows.numpy()], part, tally)
-        return tally.update({})
+        steps, means = Transitions.join([one.transitions for one in experience]), UpdateMeans()
+        batch = self._prepare(steps, self._row_weights(experience))
+        count = len(steps.rewards)
+        for _ in range(given(self._algorithm.epochs)):
+            order = torch.randperm(count, generator=self._generator)
+            for rows in order.tensor_split(math.ceil(count / self._batch_size)):
+                part = _PpoBatch(*(x.index_select(0, rows) for x in batch))
+                self._learn(steps.states[rows.numpy()], part, means)
+        return means.update({})
 
     @torch.no_grad()
-    def _prepare(self, steps: Transitions, weights: Tensor) -> _Batch:
-        actions, features = torch.from_numpy(steps.actions), self._agent.features(steps.states)
+    def _prepare(self, steps: Transitions, weights: Tensor) -> _PpoBatch:
+        actions, features = torch.from_numpy(steps.actions), self.actor.features(steps.states)
         advantages, returns = rlfuse.gae(
             torch.from_numpy(steps.rewards),
             self._critic(features)[:, 0],
             gamma=self._algorithm.gamma,
             lam=given(self._algorithm.lam),
-            next_values=self._critic(self._agent.features(steps.next_states))[:, 0],
+            next_values=self._critic(self.actor.features(steps.next_states))[:, 0],
             terminated=torch.from_numpy(steps.terminated),
             truncated=torch.from_numpy(steps.cut),
         )
         if len(advantages) > 1:  # whitening would erase a lone one
             advantages = rlfuse.masked_whiten(advantages)
-        logprobs, _ = self._agent.judge(steps.states, actions)
-        return _Batch(features, actions, logprobs, advantages, returns, weights)
+        logprobs, _ = self.actor.evaluate(steps.states, actions)
+        return _PpoBatch(features, actions, logprobs, advantages, returns, weights)
 
-    def _learn(self, states: np.ndarray, part: _Batch, tally: Tally) -> None:
-        logprobs, entropy = self._agent.judge(states, part.actions)
+    def _learn(self, states: np.ndarray, part: _PpoBatch, means: UpdateMeans) -> None:
+        logprobs, entropy = self.actor.evaluate(states, part.actions)
         policy = rlfuse.policy_loss(
             logprobs,
             part.logprobs,
@@ -137,9 +90,9 @@ class Ppo:
         if self._algorithm.entropy_coef:
             loss = loss + self._algorithm.entropy_coef * ascent_loss(entropy)
         critic = rlfuse.value_loss(self._critic(part.features).view(-1), part.returns)
-        tally.add(
-            policy_norm=self._policy_descent.step(loss),
-            critic_norm=self._critic_descent.step(critic.loss),
+        means.add(
+            policy_norm=self._policy_optimizer.step(loss),
+            critic_norm=self._critic_optimizer.step(critic.loss),
             policy_loss=loss,
             critic_loss=critic.loss,
             entropy=entropy.detach().mean(),
@@ -151,16 +104,16 @@ class Ppo:
         sizes = torch.tensor([len(one.transitions.rewards) for one in experience])
         if self._algorithm.robustness_coef is None:
             return torch.ones(int(sizes.sum()))
-        standings = self._standings(experience)
-        numbers = {group: number for number, group in enumerate(standings)}
+        by_group = self._group_rewards(experience)
+        numbers = {group: number for number, group in enumerate(by_group)}
         groups = torch.tensor([numbers[one.group] for one in experience]).repeat_interleave(sizes)
         return rlfuse.robust_weights(
-            torch.tensor(list(standings.values()))[groups],
+            torch.tensor(list(by_group.values()))[groups],
             groups,
             robustness_coef=self._algorithm.robustness_coef,
         )
 
-    def _standings(self, experience: Sequence[Experience]) -> dict[str, float]:
+    def _group_rewards(self, experience: Sequence[Experience]) -> dict[str, float]:
         """Each group's latest mean return or, until all have one, its mean reward a step."""
         returns: dict[str, list[float]] = defaultdict(list)
         rewards: dict[str, list[float]] = defaultdict(list)
@@ -172,20 +125,18 @@ class Ppo:
             return {group: self._group_returns[group] for group in rewards}
         return {group: fmean(steps) for group, steps in rewards.items()}
 
-    def state_dict(self) -> State:
+    def _state(self) -> State:
         return {
-            "actor": snapshot(self._agent.actor),
+            "actor": snapshot(self.actor.network),
             "critic": snapshot(self._critic),
-            "policy_adam": self._policy_descent.state_dict(),
-            "critic_adam": self._critic_descent.state_dict(),
-            "generator": self._generator.get_state(),
+            "policy_adam": self._policy_optimizer.state_dict(),
+            "critic_adam": self._critic_optimizer.state_dict(),
             "group_returns": dict(self._group_returns),
         }
 
-    def load_state_dict(self, state: State) -> None:
-        self._agent.actor.load_state_dict(state["actor"])
+    def _restore(self, state: State) -> None:
+        self.actor.network.load_state_dict(state["actor"])
         self._critic.load_state_dict(state["critic"])
-        self._policy_descent.load_state_dict(state["policy_adam"])
-        self._critic_descent.load_state_dict(state["critic_adam"])
-        self._generator.set_state(state["generator"].clone())
+        self._policy_optimizer.load_state_dict(state["policy_adam"])
+        self._critic_optimizer.load_state_dict(state["critic_adam"])
         self._group_returns = dict(state["group_returns"])

@@ -1,11 +1,11 @@
-"""States as the vectors that networks read, and actions as the numbers that they choose."""
+"""States, actions and steps in the form that networks read, from the environment's own."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -89,6 +89,38 @@ class Bounds:
 
 
 Actions = Choices | Bounds
+
+
+class Transitions(NamedTuple):
+    """Arrays with a row per step. States are encoded, and actions are as a network knows them."""
+
+    states: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    next_states: np.ndarray  # where the step led, even if the episode ended there
+    terminated: np.ndarray  # nothing follows; a time limit isn't this
+    cut: np.ndarray  # the next row doesn't go on from this one
+
+    @classmethod
+    def stack(cls, rows: Sequence[Sequence[Any]]) -> "Transitions":
+        states, actions, rewards, next_states, terminated, cut = map(
+            np.array, zip(*rows, strict=True)
+        )
+        cut[-1] = True
+        return cls(states, actions, rewards.astype(np.float32), next_states, terminated, cut)
+
+    @classmethod
+    def join(cls, parts: Sequence["Transitions"]) -> "Transitions":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experience:
+    """Consecutive steps in one group, and the returns of the episodes that ended among them."""
+
+    group: str
+    transitions: Transitions
+    returns: tuple[float, ...]
 
 
 def read_states(space: Any) -> States:

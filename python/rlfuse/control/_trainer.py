@@ -2,74 +2,67 @@
 
 import os
 from collections import deque
-from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 from numbers import Integral
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from rlfuse.config import GymConfig
-from rlfuse.control._learner import ControlLearner, design_for
-from rlfuse.control._policy import Policy, choose, random_action
-from rlfuse.control._records import Experience
-from rlfuse.control._spaces import Actions, States, read_reward
-from rlfuse.control._streams import RECENT, GroupId, Row, Stream
-from rlfuse.train import State, Update, read_state, write_state
+from rlfuse.config import OFF_POLICY, GymAlgorithmSection, GymConfig, build_config
+from rlfuse.control._job import make_learner
+from rlfuse.control._learner import ControlLearner
+from rlfuse.control._networks import Actor, policy_spec, random_action
+from rlfuse.control._ppo import PpoLearner
+from rlfuse.control._spaces import (
+    Choices,
+    Experience,
+    Transitions,
+    read_actions,
+    read_reward,
+    read_states,
+)
+from rlfuse.train import State, read_state, write_state
 
+_KEYS = {
+    **{
+        one.name: f"algorithm.{one.name}"
+        for one in fields(GymAlgorithmSection)
+        if one.name != "name"
+    },
+    **{
+        name: f"train.{name}"
+        for name in ("lr", "critic_lr", "batch_size", "max_grad_norm", "threads")
+    },
+    "hidden": "model.hidden",
+    "seed": "run.seed",
+}
+_LANGUAGE_OPTIONS = ("model", "tokenizer", "instruction")
+_LANGUAGE_DEFAULTS = {"lr": 1e-5, "batch_size": 8, "epochs": 2}
+_RECENT = 100  # episodes in a mean return
 
-class Brain(Protocol):
-    """A policy and its learner."""
-
-    @property
-    def actions(self) -> Actions: ...
-
-    def encode(self, state: Any, what: str) -> Any:
-        """Check a state, and return a copy in the form that the policy reads."""
-
-    def choose(self, state: Any, rng: np.random.Generator | None) -> np.ndarray: ...
-
-    def update(self, experience: Sequence[Experience]) -> Update: ...
-
-    def state_dict(self) -> State: ...
-
-    def load_state_dict(self, state: State) -> None: ...
-
-
-class VectorBrain(ControlLearner):
-    def __init__(self, config: GymConfig, states: States, actions: Actions) -> None:
-        design = design_for(config, states, actions)
-        super().__init__(config, design)
-        self.actions = actions
-        # Views of the parameters, which every update and load changes in place.
-        live = {name: x.detach().numpy() for name, x in self._actor.named_parameters()}
-        self._policy = Policy(design, live)
-
-    def encode(self, state: Any, what: str) -> np.ndarray:
-        return self._design.states.encode(state, what)
-
-    def choose(self, state: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        return choose(self._policy, state, rng)
+GroupId = str | int | None
 
 
 class Trainer:
     """Made by `create_ppo_trainer` and its siblings. It is for one thread at a time."""
 
-    def __init__(self, config: GymConfig, brain: Brain) -> None:
-        self._algorithm, self._brain = config.algorithm, brain
+    def __init__(self, config: GymConfig, learner: ControlLearner) -> None:
+        self._algorithm, self._learner, self._actor = config.algorithm, learner, learner.actor
         self._rng = np.random.default_rng(config.run.seed)
-        self._streams: dict[GroupId, Stream] = {}
-        self._recent: deque[float] = deque(maxlen=RECENT)
+        self._buffers: dict[GroupId, _GroupBuffer] = {}
+        self._recent: deque[float] = deque(maxlen=_RECENT)
         self._counts = {"experiences": 0, "episodes": 0, "updates": 0}
         self._last_update: dict[str, float] = {}
 
     def act(self, state: Any, *, greedy: bool = False) -> Any:
         """Return an action as the environment takes it. It explores unless `greedy`."""
-        encoded, actions = self._brain.encode(state, "state"), self._brain.actions
+        encoded, actions = self._actor.encode(state, "state"), self._actor.actions
         if not greedy and self._counts["experiences"] < (self._algorithm.random_steps or 0):
             return actions.decode(random_action(actions, self._rng))
-        return actions.decode(self._brain.choose(encoded, None if greedy else self._rng))
+        return actions.decode(self._actor.choose(encoded, None if greedy else self._rng))
 
     def add_experience(
         self,
@@ -89,39 +82,41 @@ class Trainer:
         done, truncated = _flag("done", done), _flag("truncated", truncated)
         if truncated and next_state is None:
             raise ValueError("next_state must be given with truncated, to bootstrap from, got None")
-        state = self._brain.encode(state, "state")
+        state = self._actor.encode(state, "state")
         if next_state is not None:
-            next_state = self._brain.encode(next_state, "next_state")
+            next_state = self._actor.encode(next_state, "next_state")
         elif done:
             next_state = state  # a terminal state's value is never used
-        action, reward = self._brain.actions.encode(action), read_reward(reward)
-        row = Row(state, action, reward, next_state, done and not truncated, done or truncated)
-        stream = self._streams.setdefault(_group(group_id), Stream())
-        stream.add(row)
+        action, reward = self._actor.actions.encode(action), read_reward(reward)
+        row = _Transition(
+            state, action, reward, next_state, done and not truncated, done or truncated
+        )
+        buffer = self._buffers.setdefault(_group(group_id), _GroupBuffer())
+        buffer.add(row)
         self._counts["experiences"] += 1
         if row.cut:
             self._counts["episodes"] += 1
-            self._recent.append(stream.recent[-1])
+            self._recent.append(buffer.recent[-1])
 
     def update_policy(self) -> dict[str, float]:
         """Learn from the steps added since the last call, and return that update's metrics."""
-        found = (stream.experience(group) for group, stream in self._streams.items())
+        found = (buffer.experience(group) for group, buffer in self._buffers.items())
         if not (experience := [one for one in found if one]):
             return {"loss": 0.0, "grad_norm": 0.0, "updates": 0}
-        update = self._brain.update(experience)
-        for stream in self._streams.values():
-            stream.forget_experience()
+        update = self._learner.update(experience)
+        for buffer in self._buffers.values():
+            buffer.forget_experience()
         self._counts["updates"] += int(update.metrics["updates"])
         self._last_update = {"loss": update.loss, "grad_norm": update.grad_norm, **update.metrics}
         return dict(self._last_update)
 
     def get_training_stats(self) -> dict[str, Any]:
         """Totals so far, mean returns of the last 100 episodes, and the last update's metrics."""
-        groups = {group: fmean(one.recent) for group, one in self._streams.items() if one.recent}
+        groups = {group: fmean(one.recent) for group, one in self._buffers.items() if one.recent}
         return {
             "algorithm": self._algorithm.name,
             **self._counts,
-            "pending": sum(len(stream.rows) for stream in self._streams.values()),
+            "pending": sum(len(buffer.rows) for buffer in self._buffers.values()),
             "mean_return": fmean(self._recent) if self._recent else None,
             "group_returns": groups,
             "worst_group": min(groups, key=groups.__getitem__, default=None),
@@ -134,9 +129,9 @@ class Trainer:
         path.parent.mkdir(parents=True, exist_ok=True)
         state = {
             "trainer": self._kind(),
-            "learner": self._brain.state_dict(),
+            "learner": self._learner.state_dict(),
             "rng": self._rng.bit_generator.state,
-            "streams": [[group, stream.state_dict()] for group, stream in self._streams.items()],
+            "streams": [[group, buffer.state_dict()] for group, buffer in self._buffers.items()],
             "recent": list(self._recent),
             "counts": self._counts,
             "last_update": self._last_update,
@@ -149,14 +144,148 @@ class Trainer:
         if state.get("trainer") != self._kind():
             found = f"a {state['trainer']} trainer" if "trainer" in state else "no saved trainer"
             raise ValueError(f"{path} holds {found}, but this is a {self._kind()} trainer")
-        self._brain.load_state_dict(state["learner"])
+        self._learner.load_state_dict(state["learner"])
         self._rng.bit_generator.state = state["rng"]
-        self._streams = {group: Stream.from_state(one) for group, one in state["streams"]}
-        self._recent = deque(state["recent"], RECENT)
+        self._buffers = {group: _GroupBuffer.from_state(one) for group, one in state["streams"]}
+        self._recent = deque(state["recent"], _RECENT)
         self._counts, self._last_update = state["counts"], state["last_update"]
 
     def _kind(self) -> str:
-        return self._algorithm.family if isinstance(self._brain, VectorBrain) else "language-model"
+        return self._algorithm.family if isinstance(self._actor, Actor) else "language-model"
+
+
+def create_ppo_trainer(
+    observation_space: Any = None, action_space: Any = None, **options: Any
+) -> Trainer:
+    """PPO, for discrete or continuous actions. With `robustness_coef` it is the group-robust form.
+
+    `observation_space` is a Gymnasium space, a vector's length, or the keys of a dict of numbers.
+    `action_space` is a Gymnasium space, a number of choices, or their names. `options` are the
+    `algorithm` keys of a Gymnasium run, `lr`, `critic_lr`, `batch_size`, `max_grad_norm`,
+    `threads`, `hidden` and `seed`.
+
+    With `model` (a hub name, a folder, or a loaded model and its `tokenizer`) the policy is that
+    language model. It reads `instruction` and the state, and needs no `observation_space`.
+    """
+    name = "ppo" if options.get("robustness_coef") is None else "robust_grpo"
+    return _create(name, observation_space, action_space, options)
+
+
+def create_grpo_trainer(
+    observation_space: Any = None, action_space: Any = None, **options: Any
+) -> Trainer:
+    """Group *Robust* Policy Optimization, not the group-relative GRPO of language models.
+
+    It is PPO with `robustness_coef` more weight on the `group_id` with the lowest return. The
+    arguments are those of `create_ppo_trainer`.
+    """
+    return _create("robust_grpo", observation_space, action_space, options)
+
+
+def create_sac_trainer(observation_space: Any, action_space: Any, **options: Any) -> Trainer:
+    """SAC, for a bounded Box of actions. The arguments are `create_ppo_trainer`'s, less `model`."""
+    return _create("sac", observation_space, action_space, options)
+
+
+def create_td3_trainer(observation_space: Any, action_space: Any, **options: Any) -> Trainer:
+    """TD3, for a bounded Box of actions. The arguments are `create_ppo_trainer`'s, less `model`."""
+    return _create("td3", observation_space, action_space, options)
+
+
+def _create(name: str, states: Any, actions: Any, options: dict[str, Any]) -> Trainer:
+    model, tokenizer, instruction = (options.pop(key, None) for key in _LANGUAGE_OPTIONS)
+    actions = read_actions(actions)
+    if model is None:
+        if tokenizer is not None or instruction is not None:
+            raise ValueError("tokenizer and instruction are for a language model: give model too")
+        config = _config(name, options)
+        return Trainer(
+            config, make_learner(config, policy_spec(config, read_states(states), actions))
+        )
+
+    if name in OFF_POLICY:
+        raise ValueError(f"model is for PPO and GRPO: {name} needs continuous actions")
+    if not isinstance(actions, Choices) or not isinstance(actions.options[0], str):
+        raise ValueError("action_space must be a list of names for a language model to pick among")
+    config = _config(name, _LANGUAGE_DEFAULTS | options)
+    from rlfuse.control._language import LanguageActor  # transformers takes seconds
+
+    states = None if states is None else read_states(states)
+    actor = LanguageActor(config, states, actions, model, tokenizer, instruction)
+    learner = PpoLearner(config, actor, torch.Generator().manual_seed(config.run.seed))
+    learner.threads = options.get("threads")  # the config's default suits a small network
+    return Trainer(config, learner)
+
+
+def _config(name: str, options: dict[str, Any]) -> GymConfig:
+    if unknown := [option for option in options if option not in _KEYS]:
+        known = ", ".join([*_KEYS, *_LANGUAGE_OPTIONS])
+        raise TypeError(f"unknown option {unknown[0]}; the options are {known}")
+    settings = {_KEYS[option]: np.asarray(value).tolist() for option, value in options.items()}
+    # The id only selects the schema.
+    config: GymConfig = build_config({"env.id": "none", "algorithm.name": name, **settings})
+    return config
+
+
+class _Transition(NamedTuple):
+    """A row of `Transitions`."""
+
+    state: Any
+    action: np.ndarray
+    reward: float
+    next_state: Any  # None until the next step tells
+    terminated: bool
+    cut: bool
+
+
+@dataclass
+class _GroupBuffer:
+    """One group's steps since the last update, and its episodes' returns."""
+
+    rows: list[_Transition] = field(default_factory=list)
+    running: float = 0.0
+    ended: list[float] = field(default_factory=list)
+    recent: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT))
+
+    def add(self, row: _Transition) -> None:
+        if self.rows and not (last := self.rows[-1]).cut:
+            if last.next_state is None:
+                self.rows[-1] = last._replace(next_state=row.state)
+            elif not np.array_equal(last.next_state, row.state):
+                self.rows[-1] = last._replace(cut=True)
+        self.rows.append(row)
+        self.running += row.reward
+        if row.cut:
+            self.ended.append(self.running)
+            self.recent.append(self.running)
+            self.running = 0.0
+
+    def experience(self, group: GroupId) -> Experience | None:
+        if not (rows := self.rows[: self._complete()]):
+            return None
+        steps = Transitions.stack(rows)
+        return Experience(group=repr(group), transitions=steps, returns=tuple(self.ended))
+
+    def forget_experience(self) -> None:
+        self.rows, self.ended = self.rows[self._complete() :], []
+
+    def _complete(self) -> int:
+        return len(self.rows) - bool(self.rows and self.rows[-1].next_state is None)
+
+    def state_dict(self) -> State:
+        rows = [
+            [torch.tensor(x) if isinstance(x, np.ndarray) else x for x in row] for row in self.rows
+        ]
+        returns = {"running": self.running, "ended": list(self.ended), "recent": list(self.recent)}
+        return {"rows": rows, **returns}
+
+    @classmethod
+    def from_state(cls, state: State) -> "_GroupBuffer":
+        rows = [
+            _Transition._make(x.numpy().copy() if isinstance(x, torch.Tensor) else x for x in row)
+            for row in state["rows"]
+        ]
+        return cls(rows, state["running"], list(state["ended"]), deque(state["recent"], _RECENT))
 
 
 def _flag(name: str, value: Any) -> bool:
