@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rlfuse.data import _json, _tables, _text, read_tasks
+from rlfuse.data import _files, _tables, _text, read_tasks
 
 ROWS = [("What is 17 * 3?", "51"), ('Caf\u00e9; "half", or\nmore?', "0.5"), ("Agent?", "007")]
 OBJECTS = [{"question": question, "answer": answer} for question, answer in ROWS]
@@ -146,7 +146,7 @@ def test_a_tables_columns_by_name(read):
     ids=["list", "indented", "trailing comma", "wrapped", "lines", "indented objects"],
 )
 def test_json(read, monkeypatch, content, chunk):
-    monkeypatch.setattr(_json, "_CHUNK", chunk)
+    monkeypatch.setattr(_files, "_CHUNK", chunk)
     assert read(content, "t.json") == ROWS
 
 
@@ -201,8 +201,8 @@ def test_streamed_json_equals_json_loads_wherever_the_pieces_end(tmp_path, monke
     for _ in range(100):
         rows = [{"v": rng.choices(values, k=rng.randrange(5))} for _ in range(rng.randrange(4))]
         path.write_text(json.dumps(rows, indent=rng.choice([None, 1])))
-        monkeypatch.setattr(_json, "_CHUNK", rng.randint(1, 30))
-        assert [row for _, row in _json.json_rows(path)] == rows
+        monkeypatch.setattr(_files, "_CHUNK", rng.randint(1, 30))
+        assert [row for _, row in _files.json_rows(path)] == rows
 
 
 @pytest.mark.parametrize(

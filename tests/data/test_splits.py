@@ -9,9 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rlfuse.config import DataSection
-from rlfuse.data import read_tasks
-from rlfuse.data._preview import preview
-from rlfuse.data._splits import load_splits
+from rlfuse.data import load_splits, preview, read_tasks
 
 
 def rows(count, start=0, text="?"):

@@ -6,8 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rlfuse.data import Task, read_tasks
-from rlfuse.data._columns import ground_truth
+from rlfuse.data import Task, ground_truth, read_tasks
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2 + 2?"}]

@@ -1,18 +1,34 @@
-"""One entry point for every source of tasks."""
+"""Every source of tasks: files, hub names, folders, rows from Python and the built-in sums."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from rlfuse.data._arithmetic import ARITHMETIC, arithmetic_tasks
-from rlfuse.data._columns import Columns, is_episode, task_from_row
+from rlfuse.config import ARITHMETIC
 from rlfuse.data._files import is_table, read_rows
-from rlfuse.data._hub import TRAIN_SPLITS, Subset, dataset_name, dataset_rows
-from rlfuse.data._task import Task
+from rlfuse.data._tasks import Columns, Task, is_episode, task_from_row
 from rlfuse.data._text import Row
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Task]
+
+TRAIN_SPLITS = ("train",)
+VAL_SPLITS = ("validation", "val", "dev", "test")
+
+_PREFIX = "hf:"
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w*")  # not the ".1" of "owner/maths-v0.1"
+
+
+@dataclass(frozen=True)
+class Subset:
+    config: str | None
+    split: str | None
+    usual_splits: tuple[str, ...]  # tried in order when `split` is None
+    split_key: str  # for messages
 
 
 def read_tasks(
@@ -49,7 +65,7 @@ def check_options(sources: Sequence[Source], prefix: str, **options: str | None)
         if name == "decimal_mark":
             if not any(is_table(Path(source)) for source in named):
                 raise ValueError(f"{prefix}{name} is for CSV and TSV files only")
-        elif not any(map(dataset_name, named)):
+        elif not any(map(_dataset_name, named)):
             raise ValueError(f"{prefix}{name} is for hub names and data set folders only")
 
 
@@ -67,7 +83,7 @@ def _each(source: Source) -> Sequence[Source]:
 
 def _tasks(source: Source, columns: Columns, subset: Subset) -> Iterator[Task]:
     if isinstance(source, str) and source == ARITHMETIC:
-        yield from arithmetic_tasks()
+        yield from _arithmetic_tasks()
         return
     label, name, rows = _open(source, columns, subset)
     first = None
@@ -88,8 +104,70 @@ def _open(source: Source, columns: Columns, subset: Subset) -> tuple[str, str, I
     if not isinstance(source, str | os.PathLike):
         rows = ((f"the data set, row {number}", row) for number, row in enumerate(source, start=1))
         return "the data set", "", rows
-    if name := dataset_name(source):
+    if name := _dataset_name(source):
         short = Path(name).resolve().name if os.path.isdir(name) else name
-        return name, short, dataset_rows(name, subset)
+        return name, short, _dataset_rows(name, subset)
     path = Path(source).expanduser()
     return str(path), path.stem, read_rows(path, columns)
+
+
+def _arithmetic_tasks() -> Iterator[Task]:
+    """Sums that a small model learns to answer within minutes on a CPU."""
+    for a, b in product(range(2, 10), repeat=2):
+        yield Task(
+            prompt=({"role": "user", "content": f"What is {a} + {b}?"},),
+            answer=str(a + b),
+            source=ARITHMETIC,
+            origin=f"{ARITHMETIC}, {a} + {b}",
+        )
+
+
+def _dataset_name(source: str | os.PathLike[str]) -> str | None:
+    """Return the hub name or folder that `source` is, or None for what may be a file's name."""
+    path = Path(source).expanduser()
+    if os.path.exists(path):
+        return str(path) if path.is_dir() else None
+    if not isinstance(source, str):
+        return None
+    if source.startswith(_PREFIX):
+        return source.removeprefix(_PREFIX).removeprefix("//datasets/")
+    local = _FILE_SUFFIX.fullmatch(path.suffix) or os.path.isdir(path.parent)
+    return source if _HUB_NAME.fullmatch(source) and not local else None
+
+
+def _dataset_rows(name: str, subset: Subset) -> Iterator[Row]:
+    splits = _load_dataset(name, subset.config)
+    split = _choose_split(name, list(splits), subset)
+    for number, row in enumerate(splits[split], start=1):
+        yield f"{name}, split {split}, row {number}", row
+
+
+def _load_dataset(name: str, config: str | None) -> Any:
+    try:
+        import datasets
+    except ImportError as error:
+        raise ImportError(f"reading {name} needs datasets: install rlfuse[train]") from error
+    saved = any(Path(name, file).is_file() for file in ("dataset_dict.json", "state.json"))
+    if saved and config is not None:
+        raise ValueError(f"{name} was written by save_to_disk, so it has no config {config!r}")
+    try:
+        loaded = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, config)
+    except Exception as error:  # the hub, its HTTP client and each format have their own
+        what = "a data set's folder" if os.path.isdir(name) else "a file, or a hub data set"
+        cause = " ".join(str(error.__cause__ or error).split())
+        hint = ". Choose one with data.hub_config" if "config" in cause.lower() else ""
+        raise ValueError(f"{name} can't be read as {what}: {cause:.500}{hint}") from error
+    return loaded if isinstance(loaded, dict) else {"train": loaded}
+
+
+def _choose_split(name: str, splits: list[str], subset: Subset) -> str:
+    wanted = subset.usual_splits if subset.split is None else (subset.split,)
+    for split in wanted:
+        if split in splits:
+            return split
+    # A hub data set's lone "train" split, taken as validation, would pass for held-out tasks.
+    if subset.split is None and len(splits) == 1 and os.path.isdir(name):
+        return splits[0]
+    raise ValueError(
+        f"{name} has no split {' or '.join(wanted)}; set {subset.split_key} to one of {splits}"
+    )

@@ -6,22 +6,37 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from rlfuse.data._cells import plain_answer, possible_marks
-from rlfuse.data._columns import Columns, find_column
+from rlfuse.data._tasks import Columns, find_column
 from rlfuse.data._text import MAX_ROW, Row, read_lines, too_long
 
 _HEADER_LINES = 50
 _SAMPLED_ROWS = 10_000
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 _SPLIT_NUMBER = re.compile(r"-?\d{1,3},\d{3}(\.\d+)?")
+_TYPESET = str.maketrans(
+    "\u2212\u00a0\u202f\uff0e\uff0c\uff0d" + "".join(map(chr, range(0xFF10, 0xFF1A))),
+    "-__.,-0123456789",  # "_" stands for a space that can only be a thousands separator
+)
+_NUMBER = {
+    mark: re.compile(
+        rf"(?P<whole>-?(?:[1-9]\d{{0,2}}(?:[{thousands}_]\d{{3}})+|0|[1-9]\d*))"
+        rf"(?:[{decimal}](?P<fraction>\d+))?(?P<exponent>[eE][-+]\d{{1,2}})?",
+        re.ASCII,
+    )
+    for mark, thousands, decimal in (("point", ",", "."), ("comma", ". ", ","))
+}
+_ERROR = re.compile(r"#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!)")
+# Not "(3)" or "(1,2)", which are a choice and a point.
+_ACCOUNTANTS = re.compile(r"\((\d{1,3}(,\d{3})*\.\d+|\d+\.\d+|\d{2,})\)|\d[\d,.]*-")
 
 
 @dataclass(frozen=True)
-class _Header:
+class _TableHeader:
     line: int
     separator: str
     names: list[str]
@@ -44,13 +59,13 @@ def table_rows(path: Path, columns: Columns) -> Iterator[Row]:
             row = _row(cells, header)
             _decode_cells(row, header.prompt, nested)
             if header.answer is not None and row[header.answer] is not None:
-                row[header.answer] = plain_answer(row[header.answer], mark)
+                row[header.answer] = _plain_answer(row[header.answer], mark)
         except ValueError as error:
             raise ValueError(f"{origin}: {error}") from None
         yield origin, row
 
 
-def _find_header(path: Path, columns: Columns) -> _Header | None:
+def _find_header(path: Path, columns: Columns) -> _TableHeader | None:
     """Take the first line that names a prompt and an answer, or else the first with a prompt."""
     lines = list(islice(read_lines(path), _HEADER_LINES))
     if not any(line.strip() for line in lines):
@@ -66,7 +81,7 @@ def _find_header(path: Path, columns: Columns) -> _Header | None:
                 prompt = find_column(names, columns.prompts)
                 if prompt or find_column(names, outer):
                     answer = find_column(names, columns.answers)
-                    found.append(_Header(number, separator, names, prompt, answer))
+                    found.append(_TableHeader(number, separator, names, prompt, answer))
     if not found:
         first = next(line.strip() for line in lines if line.strip())
         raise ValueError(
@@ -81,21 +96,21 @@ def _find_header(path: Path, columns: Columns) -> _Header | None:
     return header
 
 
-def _decimal_mark(path: Path, header: _Header) -> str | None:
+def _decimal_mark(path: Path, header: _TableHeader) -> str | None:
     """Return "point" unless there are signs of a decimal comma and none of a point."""
     if header.answer is None:
         return None
     place = header.names.index(header.answer)
     comma = header.separator == ";"  # what spreadsheets write where the comma is taken
     for _, cells in islice(_records(path, header), _SAMPLED_ROWS):
-        marks = possible_marks(cells[place]) if place < len(cells) else []
+        marks = _possible_marks(cells[place]) if place < len(cells) else []
         if marks == ["point"]:
             return "point"
         comma = comma or marks == ["comma"]
     return None if comma else "point"
 
 
-def _records(path: Path, header: _Header) -> Iterator[tuple[str, list[str]]]:
+def _records(path: Path, header: _TableHeader) -> Iterator[tuple[str, list[str]]]:
     lines = islice(read_lines(path), header.line, None)
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
     while True:
@@ -116,7 +131,7 @@ def _records(path: Path, header: _Header) -> Iterator[tuple[str, list[str]]]:
         yield origin, [cell.strip() for cell in cells]
 
 
-def _row(cells: list[str], header: _Header) -> dict[str, Any]:
+def _row(cells: list[str], header: _TableHeader) -> dict[str, Any]:
     width = max(place for place, name in enumerate(header.names, start=1) if name)
     shifted = len(cells) > len(header.names) and any(
         _SPLIT_NUMBER.fullmatch(header.separator.join(pair)) for pair in pairwise(cells)
@@ -144,3 +159,40 @@ def _decode_cells(row: dict[str, Any], prompt: str | None, nested: set[str]) -> 
                 raise ValueError(
                     f"column {name!r} must hold JSON, with double quotes, got {cell!r:.60}"
                 ) from None
+
+
+def _plain_answer(cell: str, mark: str | None) -> str:
+    """Return a number as `-1234.5`, and other text, `007` among it, as it is.
+
+    `mark` is the decimal mark, "point" or "comma", or None where the file leaves it open.
+    """
+    if _ERROR.fullmatch(cell):
+        raise ValueError(f"the answer is the spreadsheet error {cell}")
+    if _ACCOUNTANTS.fullmatch(cell):
+        raise ValueError(f"the answer {cell!r} may be negative; write it with a leading - or bare")
+    if mark is not None:
+        return _plain(cell, mark) or cell
+    point, comma = _plain(cell, "point"), _plain(cell, "comma")
+    if comma is not None and comma != point:
+        raise ValueError(
+            f"the answer {cell!r} is {comma} if the decimal mark is a comma; say which it is "
+            "with data.decimal_mark=comma or data.decimal_mark=point"
+        )
+    return point or cell
+
+
+def _possible_marks(cell: str) -> list[str]:
+    """Return the decimal marks under which `cell` is a number."""
+    return [mark for mark in _NUMBER if _plain(cell, mark) is not None]
+
+
+def _plain(cell: str, mark: str) -> str | None:
+    match = None if "_" in cell else _NUMBER[mark].fullmatch(cell.translate(_TYPESET))
+    if match is None:
+        return None
+    whole, fraction = re.sub(r"[^-\d]", "", match["whole"]), match["fraction"] or "0"
+    if match["exponent"]:
+        number = Decimal(f"{whole}.{fraction}{match['exponent']}")
+        whole, _, fraction = f"{number:f}".partition(".")
+        fraction = fraction.rstrip("0")
+    return f"{whole}.{fraction}" if fraction.strip("0") else whole

@@ -1,15 +1,15 @@
-"""Turn one row, in whichever layout it has, into a `Task`."""
+"""The `Task` record, how a row's columns become one, and how it becomes a prompt's messages."""
 
 import json
 import math
 import re
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from rlfuse.data._task import Task
+from rlfuse.config import PLACEHOLDER
 from rlfuse.data._text import is_unicode
 
 GSM8K = "openai/gsm8k"  # verl's name for it, which users' reward functions test for
@@ -20,6 +20,22 @@ _ANSWER_KEYS = ("answer", "ground_truth", _VERL_ANSWER, "result")
 _LAYOUT_KEYS = ("chain", "data_source", "extra_info", "item_id")
 _GSM8K_ENDING = re.compile(r"(?<!\S)####\s*([-+]?(?:[\d,]*\.\d+|[\d,]*\d))\s*\Z")
 _CALC_X_THOUSANDS = re.compile(r"(?<=\d)_(?=\d{3})")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """One prompt to answer, and what a reward function needs to judge an answer."""
+
+    prompt: tuple[Mapping[str, Any], ...]
+    """Chat messages, each with a `role` and a `content`."""
+    answer: str = ""
+    """The right answer, or "" where the data has none."""
+    source: str = ""
+    """The data set's name: a reward function's `data_source`."""
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """The row's other columns: a reward function's `extra_info`."""
+    origin: str = "a task"
+    """Where it came from, for messages: "train.jsonl, line 7"."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +104,37 @@ def ground_truth(task: Task) -> Any:
     value = model.get("ground_truth") if isinstance(model, Mapping) else None
     structured = isinstance(value, list | Mapping) and _json_text(value) == task.answer
     return value if structured else task.answer
+
+
+def prompt_messages(
+    task: Task, system_prompt: str | None, template: str | None
+) -> list[dict[str, Any]]:
+    messages = [dict(message) for message in task.prompt]
+    if template is not None:
+        asked = [message for message in messages if message["role"] == "user"]
+        if not asked:
+            raise ValueError(f"{task.origin}: no user message for data.prompt_template to replace")
+        asked[-1]["content"] = _fill(template, asked[-1]["content"], task)
+    if system_prompt is not None:
+        if messages and messages[0]["role"] == "system":  # many chat templates take only one
+            messages[0]["content"] = f"{system_prompt}\n\n{messages[0]['content']}"
+        else:
+            messages.insert(0, {"role": "system", "content": system_prompt})
+    return messages
+
+
+def _fill(template: str, prompt: str, task: Task) -> str:
+    def value(match: re.Match[str]) -> str:
+        if (column := match[1]) is None:
+            return prompt
+        if column not in task.extra:
+            raise ValueError(
+                f"{task.origin}: data.prompt_template has {match[0]}, but the row's other "
+                f"columns are {list(task.extra)}"
+            )
+        return "" if task.extra[column] is None else str(task.extra[column])
+
+    return PLACEHOLDER.sub(value, template)
 
 
 def find_column(names: Collection[str], keys: Sequence[str]) -> str | None:
