@@ -72,7 +72,7 @@ def test_a_sample_runs(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr("rlfuse.rewards._lookup._registered", {})
+    monkeypatch.setattr("rlfuse.rewards._custom._registered", {})
     try:
         names = {
             k: v for text, make in GIVEN.items() if text in code for k, v in make(tmp_path).items()

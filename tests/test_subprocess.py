@@ -133,6 +133,7 @@ def test_forks_draw_their_own_random_numbers(make):
 def test_a_new_python_finds_added_paths_skips_torch_and_exits_cleanly(tmp_path, monkeypatch):
     (tmp_path / "added.py").write_text(
         "import atexit, os, sys\n"
+        "from rlfuse import rewards\n"
         "atexit.register(os.mkdir, __file__ + '.closed')\n"
         "def has_torch(): return 'torch' in sys.modules\n"
     )

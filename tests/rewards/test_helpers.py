@@ -146,7 +146,7 @@ PARENT = """
 import importlib.util, os, subprocess, sys
 sys.modules["rlfuse"] = importlib.util.module_from_spec(importlib.util.find_spec("rlfuse"))
 from rlfuse.rewards._caller import Caller
-from rlfuse.rewards._parts import make_part
+from rlfuse.rewards._custom import make_part
 
 def spin(solution_str, **_):
     child = subprocess.Popen(["sleep", "600"])
@@ -155,7 +155,7 @@ def spin(solution_str, **_):
     return 9**9 ** int("99")
 
 arguments = dict(data_source="", solution_str=sys.argv[1], ground_truth="", extra_info={})
-Caller([make_part(spin, {}, isolate=True)], 1, 600).run(0, [arguments])
+Caller([make_part(spin, {}, isolate=True)], 1).run(0, [arguments], 600)
 """
 
 

@@ -5,7 +5,7 @@ import pytest
 import sympy
 
 from rlfuse.rewards import good_accuracy
-from rlfuse.rewards._sympy_guard import without_eval
+from rlfuse.rewards._maths import without_eval
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,14 @@ import time
 import psutil
 import pytest
 
-from rlfuse.rewards import _lookup, register
+from rlfuse.rewards import _custom, register
 from rlfuse.train import fit
 from support.tiny_models import save_checkpoint
 
 
 @pytest.mark.slow
 def test_a_registered_closure_and_good_accuracy_run_in_rays_workers(tmp_path, monkeypatch):
-    monkeypatch.setattr(_lookup, "_registered", {})
+    monkeypatch.setattr(_custom, "_registered", {})
     (pids := tmp_path / "pids").mkdir()
 
     @register("moody")

@@ -1,12 +1,15 @@
 import os
+from contextlib import closing
 from functools import partial
+from types import ModuleType, SimpleNamespace
 
 import pytest
+import ray
 from ray import cluster_resources
 
 from rlfuse.config import RewardSection
 from rlfuse.data import Task
-from rlfuse.rewards._ray_use import uses_ray
+from rlfuse.rewards._custom import uses_ray
 from rlfuse.rollout._reward import Reward
 
 
@@ -52,3 +55,50 @@ def test_such_a_function_stays_in_the_rollout_worker():
     assert Reward(imports_it)(task, "") == os.getpid()
     assert Reward(imports_it, config=RewardSection(timeout=5))._parts[0].isolated
     assert Reward(process)._parts[0].isolated
+
+
+class Beam:
+    ray = 2
+
+    @staticmethod
+    def __call__(**_):
+        return Beam.ray
+
+
+def names_an_attribute(extra_info, **_):
+    """This module has a global `ray` too."""
+    while extra_info["beam"].ray:
+        pass
+
+
+def names_a_variable(**_):
+    from sympy import Ray as ray
+
+    return {"ray": ray}
+
+
+def imports_a_part_of_it(**_):
+    from ray.util import list_named_actors
+
+    return list_named_actors()
+
+
+def through_a_module(**_):
+    return _ELSEWHERE.ray.is_initialized()
+
+
+_ELSEWHERE = ModuleType("elsewhere")
+_ELSEWHERE.ray = ray
+
+
+def test_only_ray_itself_counts():
+    assert not any(map(uses_ray, [Beam(), names_an_attribute, names_a_variable]))
+    assert all(map(uses_ray, [imports_a_part_of_it, through_a_module, lambda **_: ray.get]))
+
+
+def test_an_attribute_named_ray_keeps_the_time_limit(monkeypatch):
+    monkeypatch.setattr("rlfuse.rollout._reward.OWN_TIMEOUT", 0.2)
+    reward = Reward(names_an_attribute)
+    assert reward._parts[0].isolated  # or the call below would never return
+    with closing(reward), pytest.raises(ValueError, match="timed out"):
+        reward(Task(prompt=(), extra={"beam": SimpleNamespace(ray=True)}), "")

@@ -1,11 +1,14 @@
-"""The built-in rewards that only read text. Each gives 1 for a right answer and 0 for any other."""
+"""The built-in rewards. Each gives 1 for a right answer, and all but one give 0 for any other."""
 
+import math
 import re
 import unicodedata
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from rlfuse.rewards._numbers import first_number, last_number, parse_number
+from rlfuse.rewards._answers import first_number, last_number, parse_number
+from rlfuse.rewards._maths import is_equivalent
 
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 _OPTION = re.compile(r"\(?([A-Ea-e])(?:[).:].*)?", re.DOTALL)
@@ -77,6 +80,51 @@ def format(
         and text.partition("</think>")[2].lstrip().startswith("<answer>")
         and text.endswith("</answer>")
     )
+
+
+def good_accuracy(
+    data_source: str,
+    solution_str: str,
+    ground_truth: str,
+    extra_info: Any = None,
+    *,
+    penalty_scale: float = 0.1,
+    max_penalty: float = -0.5,
+    ngram_size: int = 4,
+) -> float:
+    """1 if math-verify accepts the answer, else a penalty that grows with its repetition.
+
+    The penalty is `penalty_scale * max_penalty * (1 - distinct n-grams / all n-grams)`, over
+    lower-cased words. A right answer that math-verify can't read raises `ValueError`. The call has
+    no time limit of its own, as math-verify's work only on the main thread.
+    """
+    if not _is_number(penalty_scale) or penalty_scale < 0:
+        raise ValueError(f"penalty_scale must be a number, 0 or more, got {penalty_scale!r}")
+    if not _is_number(max_penalty) or max_penalty > 0:
+        raise ValueError(f"max_penalty must be a number, 0 or less, got {max_penalty!r}")
+    if type(ngram_size) is not int or ngram_size < 1:
+        raise ValueError(f"ngram_size must be a whole number, 1 or more, got {ngram_size!r}")
+    if isinstance(ground_truth, list | dict):
+        raise ValueError(f"the right answer, {ground_truth!r:.60}, isn't text")
+    if is_equivalent(solution_str, str(ground_truth)):
+        return 1.0
+    return penalty_scale * max_penalty * _repetition(solution_str, ngram_size) + 0.0  # not -0.0
+
+
+BUILT_IN: dict[str, Callable[..., float]] = {
+    function.__name__: function
+    for function in (calc_x, exact, format, good_accuracy, gsm8k, numeric)
+}
+
+
+def _repetition(text: str, size: int) -> float:
+    words = text.lower().split()
+    ngrams = [tuple(words[start : start + size]) for start in range(len(words) - size + 1)]
+    return 1 - len(set(ngrams)) / len(ngrams) if ngrams else 0.0
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def _gold_text(ground_truth: str) -> str:

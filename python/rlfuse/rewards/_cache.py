@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from rlfuse.rewards._calls import Arguments
+from rlfuse.rewards._custom import Arguments
 
 _Value = TypeVar("_Value")
 

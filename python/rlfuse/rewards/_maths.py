@@ -1,58 +1,33 @@
-"""`good_accuracy`: math-verify's verdict, or a penalty for repetition."""
+"""Compare mathematics with math-verify, without letting sympy run a model's text as Python."""
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from decimal import Decimal
 from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import Any
 
-from rlfuse.config import is_number
-from rlfuse.rewards._numbers import parse_number
-from rlfuse.rewards._sympy_guard import guarding, without_eval
+from rlfuse.rewards._answers import parse_number
 
 _DELIMITED = re.compile(r"(?<!\\)\$.*(?<!\\)\$|\\boxed|(?<!\\)\\[(\[]", re.DOTALL)
 _WORD = re.compile(r"(?<!\w)[^\W\d_]{3}")
 _OPERATOR = re.compile(r"[\\^+*=<>]")
+_EXPONENT = re.compile(r"(?<=[\d.])[eE](?=[-+]?\d)")
+_HARMLESS = re.compile(r"[\d\s.+\-*/()]*|[\w\s+\-*/]*")  # names get no call or attribute
+
+_guarding = ContextVar("guarding", default=False)
 
 
-def good_accuracy(
-    data_source: str,
-    solution_str: str,
-    ground_truth: str,
-    extra_info: Any = None,
-    *,
-    penalty_scale: float = 0.1,
-    max_penalty: float = -0.5,
-    ngram_size: int = 4,
-) -> float:
-    """1 if math-verify accepts the answer, else a penalty that grows with its repetition.
-
-    The penalty is `penalty_scale * max_penalty * (1 - distinct n-grams / all n-grams)`, over
-    lower-cased words. A right answer that math-verify can't read raises `ValueError`. The call has
-    no time limit of its own, as math-verify's work only on the main thread.
-    """
-    if not is_number(penalty_scale) or penalty_scale < 0:
-        raise ValueError(f"penalty_scale must be a number, 0 or more, got {penalty_scale!r}")
-    if not is_number(max_penalty) or max_penalty > 0:
-        raise ValueError(f"max_penalty must be a number, 0 or less, got {max_penalty!r}")
-    if type(ngram_size) is not int or ngram_size < 1:
-        raise ValueError(f"ngram_size must be a whole number, 1 or more, got {ngram_size!r}")
-    if isinstance(ground_truth, list | dict):
-        raise ValueError(f"the right answer, {ground_truth!r:.60}, isn't text")
+def is_equivalent(answer: str, right_answer: str) -> bool:
+    """It has no time limit of its own, as math-verify's work only on the main thread."""
     verifier = _math_verify()
     with without_eval():
-        gold = _gold(str(ground_truth).strip())
-        given = verifier.parse(solution_str, parsing_timeout=None)
-        if verifier.verify(gold, given, timeout_seconds=None):
-            return 1.0
-    return penalty_scale * max_penalty * _repetition(solution_str, ngram_size) + 0.0  # not -0.0
-
-
-def _repetition(text: str, size: int) -> float:
-    words = text.lower().split()
-    ngrams = [tuple(words[start : start + size]) for start in range(len(words) - size + 1)]
-    return 1 - len(set(ngrams)) / len(ngrams) if ngrams else 0.0
+        gold = _gold(right_answer.strip())
+        given = verifier.parse(answer, parsing_timeout=None)
+        return bool(verifier.verify(gold, given, timeout_seconds=None))
 
 
 @lru_cache(maxsize=256)
@@ -92,5 +67,46 @@ def _math_verify() -> Any:
     import math_verify
 
     for name in ("math_verify.parser", "math_verify.grader"):  # they warn of having no time limit
-        logging.getLogger(name).addFilter(lambda _: not guarding.get())
+        logging.getLogger(name).addFilter(lambda _: not _guarding.get())
     return math_verify
+
+
+@contextmanager
+def without_eval() -> Iterator[None]:
+    """In this thread, sympy reads only arithmetic, and compiles no chosen name.
+
+    sympy has two ways to run text. It reads it with `eval`, in `parse_expr` and wherever a function
+    gets a string in place of an expression. And it sums a series by printing the term, with its
+    symbols' names, into a function for `exec`. math-verify hands it pieces of the answer as both.
+    """
+    _install_guard()
+    token = _guarding.set(True)
+    try:
+        yield
+    finally:
+        _guarding.reset(token)
+
+
+@cache
+def _install_guard() -> None:
+    import sympy.physics.units  # noqa: F401 (`simplify` imports it, and it reads text of its own)
+    from sympy import Symbol, Tuple
+    from sympy.core.function import AppliedUndef
+    from sympy.parsing import sympy_parser
+    from sympy.utilities.lambdify import _EvaluatorPrinter
+
+    text_to_code, term_to_code = sympy_parser.stringify_expr, _EvaluatorPrinter.doprint
+
+    def read(s: str, *args: Any, **kwargs: Any) -> Any:
+        if _guarding.get() and not _HARMLESS.fullmatch(_EXPONENT.sub("", s)):
+            raise ValueError(f"{s!r:.60} is not arithmetic")
+        return text_to_code(s, *args, **kwargs)
+
+    def write(self: Any, funcname: str, args: Any, expr: Any, **kwargs: Any) -> Any:
+        if _guarding.get():
+            term = Tuple(expr)
+            if term.has(AppliedUndef) or not all(x.name.isidentifier() for x in term.atoms(Symbol)):
+                raise NotImplementedError("a name is not safe to compile")  # sympy then sums slowly
+        return term_to_code(self, funcname, args, expr, **kwargs)
+
+    sympy_parser.stringify_expr, _EvaluatorPrinter.doprint = read, write

@@ -1,25 +1,38 @@
 """Score a task's answers: the weighted sum of reward functions, behind a cache."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from typing import Any
 
-from rlfuse.config import DEFAULT_CACHE_SIZE, RewardSection, read_parts
+from rlfuse.config import (
+    BUILT_IN_TIMEOUT,
+    DEFAULT_CACHE_SIZE,
+    DEFAULT_WORKERS,
+    OWN_TIMEOUT,
+    RewardSection,
+    read_parts,
+)
 from rlfuse.data import GSM8K, Task, ground_truth, is_calc_x
 from rlfuse.rewards import (
     Arguments,
     Cache,
     Caller,
-    Outcome,
     Part,
+    PartScore,
     RewardFunction,
     cache_key,
+    format,
+    good_accuracy,
     import_files,
     make_part,
     parse_number,
 )
-from rlfuse.rollout._gold import check_answers, check_keywords
+
+_CHECKED_AT_ONCE = 256
+_REMEMBERED_ANSWERS = 50_000
+_SHOWN_FAILURES = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +83,7 @@ class Reward:
         self._config = config = config or RewardSection()
         self._parts = _make_parts(spec, kwargs or {}, config)
         _reject_idle_keys(self._parts, config)
-        self._caller = Caller(self._parts, config.workers, config.timeout)
+        self._caller = Caller(self._parts, config.workers or DEFAULT_WORKERS)
         self._cache = self._new_cache()
         self.name = " + ".join(
             part.name if part.weight == 1 else f"{part.weight:g} x {part.name}"
@@ -89,9 +102,7 @@ class Reward:
         try:
             for index, part in enumerate(self._parts):
                 if part.built_in is not None:
-                    check_keywords(self._caller, index)
-                    if self._config.check_answers:
-                        check_answers(self._caller, index, splits)
+                    self._check_built_in(index, chain(*splits))
         finally:
             self.close()  # the driver scores nothing
 
@@ -118,6 +129,31 @@ class Reward:
             raise ValueError(f"{task.origin}: {score.error}")
         return score.value
 
+    def _run(self, index: int, batch: Sequence[Arguments]) -> list[PartScore]:
+        usual = BUILT_IN_TIMEOUT if self._parts[index].built_in else OWN_TIMEOUT
+        return self._caller.run(index, batch, self._config.timeout or usual)
+
+    def _check_built_in(self, index: int, tasks: Iterable[Task]) -> None:
+        part = self._parts[index]
+        (score,) = self._run(index, [_probe("1")])
+        if score.error is not None:
+            raise ValueError(f"reward {part.name} {score.error}")
+        if not self._config.check_answers or part.built_in is format:
+            return
+        if failures := list(islice(self._unreadable(index, tasks), _SHOWN_FAILURES + 1)):
+            failures[_SHOWN_FAILURES:] = ["..."] if len(failures) > _SHOWN_FAILURES else []
+            advice = "Correct such rows, or give them no reward with reward.check_answers=false"
+            raise ValueError("\n".join([*failures, advice]))
+
+    def _unreadable(self, index: int, tasks: Iterable[Task]) -> Iterator[str]:
+        part = self._parts[index]
+        doubtful = _doubtful(part, tasks)
+        while batch := list(islice(doubtful, _CHECKED_AT_ONCE)):
+            scores = self._run(index, [_probe(ground_truth(task)) for task in batch])
+            for task, score in zip(batch, scores, strict=True):
+                if score.error is not None:
+                    yield f"{task.origin}: reward {part.name} {score.error}"
+
     def _new_cache(self) -> Cache[Score] | None:
         policy, size = self._config.cache, self._config.cache_size or DEFAULT_CACHE_SIZE
         return None if policy is None else Cache(policy, size, self._config.cache_ttl)
@@ -143,8 +179,8 @@ class Reward:
         return scores
 
     def _compute(self, batch: Sequence[Arguments]) -> list[Score]:
-        by_part = [self._caller.run(index, batch) for index in range(len(self._parts))]
-        return [_combine(self._parts, outcomes) for outcomes in zip(*by_part, strict=True)]
+        by_part = [self._run(index, batch) for index in range(len(self._parts))]
+        return [_combine(self._parts, scores) for scores in zip(*by_part, strict=True)]
 
 
 def _make_parts(
@@ -173,16 +209,38 @@ def _reject_idle_keys(parts: Sequence[Part], config: RewardSection) -> None:
         raise ValueError("reward.check_answers is for built-in rewards only")
 
 
-def _combine(parts: Sequence[Part], outcomes: Sequence[Outcome]) -> Score:
+def _doubtful(part: Part, tasks: Iterable[Task]) -> Iterator[Task]:
+    """Skip the answers already seen, and plain numbers where math-verify would take long."""
+    seen: set[str] = set()
+    for task in tasks:
+        if not task.answer:
+            raise ValueError(
+                f"{task.origin}: no answer for reward {part.name} to compare with. Name the "
+                f"column with data.answer_key (the row has {list(task.extra)}), or set "
+                "reward.name=file.py:function"
+            )
+        if task.answer in seen:
+            continue
+        if len(seen) < _REMEMBERED_ANSWERS and len(task.answer) < 100:
+            seen.add(task.answer)
+        if part.built_in is not good_accuracy or parse_number(task.answer) is None:
+            yield task
+
+
+def _probe(gold: Any) -> Arguments:
+    return Arguments(data_source="", solution_str="", ground_truth=gold, extra_info={})
+
+
+def _combine(parts: Sequence[Part], scores: Sequence[PartScore]) -> Score:
     """One missing part makes the sum missing: without it, the answer would be ranked wrongly."""
     value, errors, metrics = 0.0, [], {}
-    for part, outcome in zip(parts, outcomes, strict=True):
-        value += part.weight * outcome.value
-        if outcome.error is not None:
-            errors.append(f"reward {part.name} {outcome.error}")
-        if len(parts) > 1 and not math.isnan(outcome.value):
-            metrics[f"reward/part/{part.label}"] = outcome.value
-        metrics |= {f"reward/part/{part.label}/{key}": x for key, x in outcome.details.items()}
+    for part, score in zip(parts, scores, strict=True):
+        value += part.weight * score.value
+        if score.error is not None:
+            errors.append(f"reward {part.name} {score.error}")
+        if len(parts) > 1 and not math.isnan(score.value):
+            metrics[f"reward/part/{part.label}"] = score.value
+        metrics |= {f"reward/part/{part.label}/{key}": x for key, x in score.details.items()}
     if any(part.isolated for part in parts):
-        metrics["reward/timed_out"] = float(any(outcome.timed_out for outcome in outcomes))
+        metrics["reward/timed_out"] = float(any(score.timed_out for score in scores))
     return Score(value=value, error=errors[0] if errors else None, metrics=metrics)

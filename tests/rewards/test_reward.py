@@ -5,7 +5,7 @@ import pytest
 
 from rlfuse.config import RewardSection, build_config, read_settings
 from rlfuse.data import Task, read_tasks
-from rlfuse.rewards import _lookup, register
+from rlfuse.rewards import _custom, register
 from rlfuse.rollout._reward import Reward, default_reward, make_reward
 from support.in_process import make_job, run_here
 from support.tiny_models import save_checkpoint
@@ -23,7 +23,7 @@ def configured(*words, function=None, tasks=None):
 
 @pytest.fixture(autouse=True)
 def _own_registry(monkeypatch):
-    monkeypatch.setattr(_lookup, "_registered", {})
+    monkeypatch.setattr(_custom, "_registered", {})
 
 
 def test_the_default_suits_the_answers():
@@ -113,7 +113,7 @@ def test_a_registered_function_travels_with_the_reward():
         return scale * len(solution_str)
 
     pickled = pickle.dumps(configured("name=length", "kwargs.scale=2"))
-    _lookup._registered.clear()
+    _custom._registered.clear()
     assert pickle.loads(pickled)(task("1"), "abc") == 6
     with pytest.raises(ValueError, match="built-in"):
         register("exact")
