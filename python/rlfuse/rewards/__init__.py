@@ -3,7 +3,7 @@
 Every helper process imports this package, so it imports neither the config nor the tasks.
 """
 
-from rlfuse.rewards._answers import parse_number
+from rlfuse.rewards._answers import ReplyParts, parse_number, with_reply
 from rlfuse.rewards._builtin import calc_x, exact, format, good_accuracy, gsm8k, numeric
 from rlfuse.rewards._cache import Cache, cache_key
 from rlfuse.rewards._caller import Caller, PartScore

@@ -1,7 +1,11 @@
-"""Read numbers out of text exactly, without evaluating any of it."""
+"""Find the answer in a reply, and read numbers out of it exactly, without evaluating any of it."""
 
 import re
+from collections.abc import Mapping
 from fractions import Fraction
+from typing import Any, TypedDict
+
+_REPLY = "rlfuse_reply"
 
 _NUMBER = re.compile(
     r"""
@@ -12,6 +16,21 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 _MAX_LENGTH = 1000  # Python refuses to read integers of several thousand digits
+
+
+class ReplyParts(TypedDict):
+    """A reply as it was parsed from its tokens and its prompt. In an episode, the last turn."""
+
+    reasoning: str  # "" without any
+    content: str  # what is neither reasoning nor a call; "" if it was cut off while thinking
+    tool_calls: list[dict[str, Any]]  # each {"name": ..., "arguments": {...}}
+    thinking_opened: bool  # by the prompt, so the text has no opening tag
+    truncated: bool  # by a limit on tokens
+
+
+def with_reply(columns: Mapping[str, Any], parts: ReplyParts) -> dict[str, Any]:
+    """Return a function's `extra_info`. A task's columns keep their names, even `reasoning`."""
+    return {**parts, **columns, _REPLY: dict(parts)}
 
 
 def parse_number(text: str) -> Fraction | None:

@@ -21,6 +21,7 @@ from rlfuse.rewards import (
     Caller,
     Part,
     PartScore,
+    ReplyParts,
     RewardFunction,
     cache_key,
     format,
@@ -28,6 +29,7 @@ from rlfuse.rewards import (
     import_files,
     make_part,
     parse_number,
+    with_reply,
 )
 
 _CHECKED_AT_ONCE = 256
@@ -106,16 +108,22 @@ class Reward:
         finally:
             self.close()  # the driver scores nothing
 
-    def score(self, answers: Sequence[tuple[Task, str]]) -> list[Score]:
-        """An answer whose reward raises, times out or ends its process gets a missing score."""
+    def score(
+        self, answers: Sequence[tuple[Task, str]], parts: Sequence[ReplyParts] | None = None
+    ) -> list[Score]:
+        """Score each task's reply, given as text and, where its tokens were parsed, as `parts`.
+
+        The text has the tags that are special tokens, but no end or padding token. An answer whose
+        reward raises, times out or ends its process gets a missing score.
+        """
         batch = [
             Arguments(
                 data_source=task.source,
                 solution_str=answer,
                 ground_truth=ground_truth(task),
-                extra_info=dict(task.extra),
+                extra_info=with_reply(task.extra, parts[place]) if parts else dict(task.extra),
             )
-            for task, answer in answers
+            for place, (task, answer) in enumerate(answers)
         ]
         return self._compute(batch) if self._cache is None else self._recall(batch, self._cache)
 
