@@ -2,11 +2,9 @@
 
 import math
 import re
-import subprocess
 import sys
 from contextlib import closing
 
-import psutil
 import pytest
 import torch
 
@@ -14,7 +12,7 @@ from rlfuse.config import ALGORITHMS, EnvSection, EpisodeSection
 from rlfuse.rollout.environments._agentgym import AgentGymServer
 from rlfuse.train._reports._writers import open_writers
 from support.agentgym_server import serving
-from support.episodes import OWN, PLAIN, REWRITING, SUPPORT, chat_tokenizer, has_ended, wait_until
+from support.episodes import OWN, PLAIN, REWRITING, SUPPORT, chat_tokenizer, has_ended
 from support.in_process import make_job, run_here
 from support.tiny_models import own_scores, tiny_model
 
@@ -142,24 +140,6 @@ def test_servers_that_cannot_be_used(tmp_path):
     with serving() as other:
         assert "already answers" in refusal(tmp_path, server=STAND_IN, url=other.url)
     assert "no server answers" in refusal(tmp_path, url=other.url)
-
-
-def test_servers_go_when_their_owner_is_killed(tmp_path):
-    stubborn = (
-        "import os, signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); "
-        "os.fork() and print(flush=True); time.sleep(600)"
-    )
-    owner = (
-        "import sys, time; from rlfuse.rollout import _commands; "
-        "_commands.start([sys.executable, '-c', sys.argv[1]]); time.sleep(600)"
-    )
-    command = [sys.executable, "-c", owner, stubborn]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=tmp_path) as process:
-        process.stdout.readline()
-        started = psutil.Process(process.pid).children(recursive=True)
-        process.kill()
-        assert len(started) == 3  # the server, its child and the guard
-        wait_until(lambda: all(has_ended(one.pid) for one in started))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Rollout workers: tasks in, groups of scored trajectories out."""
 
+from rlfuse._subprocess import locate_command
 from rlfuse.rollout._batcher import Batcher, BatcherClosedError, BatchFailedError, sample_together
 from rlfuse.rollout._chat import Chat, Prompter
 from rlfuse.rollout._checkpoint import (
@@ -9,7 +10,7 @@ from rlfuse.rollout._checkpoint import (
     load_tokenizer,
     locate_model,
 )
-from rlfuse.rollout._commands import kill_tree, locate_command
+from rlfuse.rollout._commands import kill_tree
 from rlfuse.rollout._episode import EpisodeWorker, make_interaction
 from rlfuse.rollout._records import (
     Completion,

@@ -15,10 +15,10 @@ import mcp
 from anyio.from_thread import start_blocking_portal
 from mcp import ClientSession, StdioServerParameters, stdio_client, types
 
+from rlfuse._subprocess import REPEATABLE, guarded, with_output
 from rlfuse.config import EpisodeSection, ToolsSection
 from rlfuse.data import Task
 from rlfuse.rollout._chat import Message
-from rlfuse.rollout._commands import REPEATABLE, guarded, last_words
 from rlfuse.rollout._interaction import EpisodeError, Feedback, overdue, shortened, within
 from rlfuse.rollout._replies import Reply, ToolCall, find_parser
 
@@ -122,7 +122,7 @@ class _McpServer:
         except Exception as error:
             late = f"didn't start within episode.start_timeout={start_timeout:g} s"
             cause = late if isinstance(error, TimeoutError) else f"didn't start ({error!r})"
-            message = f"the tool server {cause}{last_words(self._log)}"
+            message = with_output(f"the tool server {cause}", self._log)
             self.close()
             raise EpisodeError(message) from None
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from rlfuse import _subprocess
 from rlfuse.config import PORT, EnvSection, EpisodeSection
 from rlfuse.data import Task
-from rlfuse.rollout import _commands
 from rlfuse.rollout._interaction import EpisodeError, as_reward, overdue
 from rlfuse.rollout.environments._interface import Outcome
 
@@ -221,7 +221,7 @@ class AgentGymServer:
         address = urlsplit(self.url)
         port = str(address.port or (443 if address.scheme == "https" else 80))
         words = [word.replace(PORT, port) for word in config.server]
-        self._command = _commands.locate_command(words, "env.server") if words else None
+        self._command = _subprocess.locate_command(words, "env.server") if words else None
         self._limits = limits
         self._client = _client_for(self.url, limits.timeout)
         self._process: subprocess.Popen[bytes] | None = None
@@ -260,7 +260,7 @@ class AgentGymServer:
 
     def _start(self) -> None:
         assert self._command is not None
-        self._process = _commands.start(
+        self._process = _subprocess.start(
             self._command, stdin=subprocess.DEVNULL, stdout=self._log, stderr=subprocess.STDOUT
         )
         timeout = self._limits.start_timeout
@@ -273,11 +273,11 @@ class AgentGymServer:
                 problem = f"ended with status {status}"
                 break
             time.sleep(_POLL_SECONDS)
-        raise ValueError(f"env.server {problem}{_commands.last_words(self._log)}")
+        raise ValueError(_subprocess.with_output(f"env.server {problem}", self._log))
 
     def _stop(self) -> None:
         if self._process is not None:
-            _commands.stop(self._process)
+            _subprocess.stop(self._process)
             self._process = None
 
     def _answers(self, timeout: float) -> bool:
