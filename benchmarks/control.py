@@ -25,8 +25,7 @@ import torch
 from stable_baselines3.common.noise import NormalActionNoise
 
 from rlfuse.config import build_config
-from rlfuse.train._kinds import build_job
-from rlfuse.train._run import run_job
+from rlfuse.train import build_job, run_job
 
 PACKAGES = ["rlfuse", "torch", "numpy", "ray", "gymnasium", "stable_baselines3"]
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -5,18 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from rlfuse.config import EvalSettings
-from rlfuse.config._aliases._rules import Alias, Ignored, Refused
-from rlfuse.config._aliases._table import TABLE
-from rlfuse.config._schema import Key, Schema, kinds
+from rlfuse.config import KINDS, EvalConfig
+from rlfuse.config._keys import Key, Schema
+from rlfuse.config._verl_keys import TABLE, Alias, Ignored, Refused
 
 PAGE = Path(__file__).with_name("config.md")
 MARK = "<!-- `python docs/generate_config.py` writes the rest of this page. -->"
 
 
 def page() -> str:
-    schemas = {**kinds(), "`rlfuse eval`": Schema(EvalSettings)}
-    parts = [part for kind, schema in schemas.items() for part in keys(kind, schema)]
+    kinds = {**{root.kind: root for root in KINDS}, "`rlfuse eval`": EvalConfig}
+    parts = [part for kind, root in kinds.items() for part in keys(kind, Schema.of(root))]
     written = PAGE.read_text(encoding="utf-8").partition(MARK)[0]
     return "\n\n".join([written + MARK, *parts, *aliases()]) + "\n"
 
@@ -30,10 +29,9 @@ def keys(kind: str, schema: Schema) -> Iterator[str]:
 
 
 def describe(name: str, key: Key) -> tuple[str, str, str, str]:
-    allowed = key.metadata["allowed"]
-    values = allowed.expected if allowed and allowed.expected != "given" else ""
-    label = f"`{name}`" + " †" * key.metadata["free"]
-    return label, key.metadata["shown"] or literal(key.default), key.metadata["meaning"], values
+    values = key.allowed.expected if key.allowed and key.allowed.expected != "given" else ""
+    label = f"`{name}`" + " †" * key.free
+    return label, key.shown or literal(key.default), key.meaning, values
 
 
 def literal(value: object) -> str:

@@ -8,10 +8,11 @@ import re
 from pathlib import Path
 
 from rlfuse import cli
+from rlfuse.ops import OBJECTIVES
 from rlfuse.agents._server import Routes
-from rlfuse.config import ALGORITHMS, OBJECTIVES, EvalSettings, GymConfig, LanguageConfig
-from rlfuse.config._aliases._honoured import HONOURED
-from rlfuse.config._schema import Schema
+from rlfuse.config import ALGORITHMS, EvalConfig, GymConfig, LanguageConfig
+from rlfuse.config._keys import Schema
+from rlfuse.config._verl_keys import HONOURED
 from rlfuse.integrations.verl._estimators import ESTIMATORS
 from rlfuse.integrations.verl._losses import LOSSES
 
@@ -69,9 +70,9 @@ def surface():
     for kind, schema in (
         ("language", LanguageConfig),
         ("gymnasium", GymConfig),
-        ("eval", EvalSettings),
+        ("eval", EvalConfig),
     ):
-        yield from (f"{kind} key {key}" for key in Schema(schema).keys)
+        yield from (f"{kind} key {key}" for key in Schema.of(schema).keys)
     yield from (f"verl key {key}" for key in HONOURED)
     yield from (f"verl loss rlfuse_{name}" for name in LOSSES)
     yield from (f"verl estimator rlfuse_{name}" for name in ESTIMATORS)

@@ -40,7 +40,7 @@ def test_a_run_from_before_sampled_gradients_stays_exact(monkeypatch):
     def threshold(settings):
         return fit(settings).config.train.sample_below
 
-    monkeypatch.setattr("rlfuse.train._fit.run_job", lambda job: job)
+    monkeypatch.setattr("rlfuse.train._run.run_job", lambda job: job)
     settings = {**read_settings("adpo/config.yaml"), "run.dir": "adpo"}
     assert threshold(settings | {"run.dir": "new"}) == TrainSection.sample_below
     for steps in (3, 4):  # The first resumption rewrites config.yaml.

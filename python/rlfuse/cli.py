@@ -6,11 +6,12 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from rlfuse._doctor import doctor
-from rlfuse.config import DataSection
+from rlfuse.config import DataSection, build_config, read_settings
 from rlfuse.data import preview
 
 __all__ = ["main"]
@@ -153,17 +154,13 @@ def _add_plot(commands: Any) -> None:
 def _train(arguments: argparse.Namespace) -> None:
     if not arguments.dry_run and (arguments.gpus, arguments.gpu_memory) != (None, None):
         raise ValueError("--gpus and --gpu-memory need --dry-run")
-    from rlfuse.config import build_config, read_settings
-    from rlfuse.train import build_job, fit
+    from rlfuse.train import build_job, describe, fit
 
     words = list(arguments.words)
     has_file = words and ("=" not in words[0] or os.path.isfile(words[0]))
     settings = read_settings(words.pop(0) if has_file else None, words)
     if arguments.dry_run:
-        job = build_job(build_config(settings))
-        from rlfuse.train import describe
-
-        print(describe(job, arguments.gpus, arguments.gpu_memory))
+        print(describe(build_job(build_config(settings)), arguments.gpus, arguments.gpu_memory))
     else:
         fit(settings)
 
@@ -186,8 +183,7 @@ def _data_config(words: Sequence[str]) -> DataSection:
         # These need no `train` extra.
         columns: dict[str, Any] = {key.removeprefix("data."): texts[key] for key in texts}
         return DataSection(**columns)
-    from rlfuse.config import build_config, read_settings
-
+    import_module("rlfuse.train")  # which names the extra, if that is missing
     settings = read_settings(None, words)
     for key in settings:
         if not key.startswith("data.") or key == "data.train":

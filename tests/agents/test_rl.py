@@ -27,7 +27,7 @@ def train(tiny_path, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
     def run(agent, settings=(), run_job=run_here, val=TASKS[:1], **options):
-        monkeypatch.setattr("rlfuse.train._run.run_job", run_job)
+        monkeypatch.setattr("rlfuse.train.run_job", run_job)
         config = {
             "model.path": tiny_path,
             "algorithm.num_generations": 4,
@@ -169,7 +169,7 @@ def test_a_temporary_store_keeps_nothing_that_has_been_learnt_from(tiny_path, mo
         _, summary = job.plan.collect(worker.rollout)
         return summary.reward, block_on(rl.store.query_rollouts())
 
-    monkeypatch.setattr("rlfuse.train._run.run_job", one_step)
+    monkeypatch.setattr("rlfuse.train.run_job", one_step)
     rl = RL({"model.path": tiny_path, "rollout.max_new_tokens": 2, "train.prompts_per_step": 1})
     elsewhere = {"main_llm": LLM(model="./replaced-by-the-policy")}
     trainer = Trainer(algorithm=rl, concurrency=4, initial_resources=elsewhere)
@@ -177,7 +177,7 @@ def test_a_temporary_store_keeps_nothing_that_has_been_learnt_from(tiny_path, mo
 
 
 def test_a_verl_style_dict_configures_the_run(tiny_path, monkeypatch):
-    monkeypatch.setattr("rlfuse.train._run.run_job", run_here)
+    monkeypatch.setattr("rlfuse.train.run_job", run_here)
     config = {
         "algorithm": {"adv_estimator": "rloo", "use_kl_in_reward": False},
         "data": {"train_batch_size": 3, "max_prompt_length": 12, "max_response_length": 2},

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from rlfuse.control import load_policy
-from rlfuse.train._state_file import read_state, write_state
+from rlfuse.train._checkpoint import read_state, write_state
 from support.control_envs import spec
 from support.in_process import make_job, run_here, train_in_folder
 from support.runs import PATIENCE, learning, metrics_of, training

@@ -17,7 +17,7 @@ from rlfuse.control import (
     create_td3_trainer,
 )
 from rlfuse.control._spaces import read_actions
-from rlfuse.train._state_file import write_state
+from rlfuse.train._checkpoint import write_state
 from support.control_envs import box
 
 UNIT = box([-1], [1])

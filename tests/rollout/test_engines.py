@@ -33,7 +33,7 @@ def test_vllms_keys_need_vllm(key):
 
 def test_the_missing_extra_is_named_before_anything_starts(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", None)
-    monkeypatch.setattr("rlfuse.train._cluster.ray_cluster", None)
+    monkeypatch.setattr("rlfuse.train._actors.ray_cluster", None)
     settings = {"model.path": save_checkpoint(tmp_path), "run.dir": tmp_path / "run"}
     with pytest.raises(ImportError, match=r"install rlfuse\[vllm\]"):
         fit(settings | {"rollout.engine": "vllm"})

@@ -4,7 +4,7 @@ from rlfuse.config import DataSection, build_config
 from rlfuse.data import read_tasks
 from rlfuse.data._splits import load_splits
 from rlfuse.rollout._chat import Prompter
-from rlfuse.train._language._preflight import fitting_tasks
+from rlfuse.train._preflight import fitting_tasks
 from support.tiny_models import save_checkpoint, tiny_tokenizer
 
 

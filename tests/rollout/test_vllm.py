@@ -15,7 +15,7 @@ from rlfuse.rollout._checkpoint import load_model
 from rlfuse.rollout._records import Prompt, Sampling
 from rlfuse.rollout._worker import make_sampler
 from rlfuse.train import fit
-from support.lessons import learner_of, single_turns
+from support.learners import learner_of, single_turns
 from support.runs import digit_task, metrics_of, survivors, training
 from support.tiny_models import (
     VOCAB,

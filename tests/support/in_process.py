@@ -1,61 +1,57 @@
-"""The real loop, worker and learner in this process, for tests that aren't about Ray."""
+"""The real `run_job`, with its worker and learner in this process, for tests not about Ray."""
 
+import copy
 import tempfile
-from contextlib import closing
-from pathlib import Path
+from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from types import SimpleNamespace
 
-from rlfuse.train._checkpoints import Checkpoints
-from rlfuse.train._interrupts import Interrupts
-from rlfuse.train._kinds import build_job
-from rlfuse.train._loop import run_loop
-from rlfuse.train._metrics import step_metrics
-from rlfuse.train._run_folder import RunFolder, run_config
+from rlfuse.train import build_job, run_config, run_job
+from rlfuse.train._job import Actors
 
 
 def make_job(settings, **objects):
     return build_job(run_config(settings), **objects)
 
 
+class InProcess:
+    """A launcher for `run_job`, which keeps the last learner."""
+
+    def __call__(self, job, say):
+        return nullcontext(lambda: self._start(job))
+
+    @contextmanager
+    def _start(self, job):
+        with closing(job.make_worker(device="cpu")) as worker:
+            self.learner = learner = job.make_learner(device="cpu")
+            yield Actors(
+                workers=worker,
+                learner=learner,
+                on_learners=lambda function, *args: function(learner, *args),
+            )
+
+
 def run_here(job, reporters=()):
     """Return the `steps`, their `metrics`, the validations `before` and `after`, the `learner`."""
-    steps = []
-    keeper = SimpleNamespace(begin=lambda *_: None, step=steps.append)
-    with (
-        tempfile.TemporaryDirectory() as logs,
-        job.services(Path(logs)),
-        closing(job.make_worker(device="cpu")) as worker,
-    ):
-        learner = job.make_learner(device="cpu")
-        before, after = run_loop(job, worker, learner, [keeper, *reporters])
-    metrics = [step_metrics(step) for step in steps]
+    steps, baselines, launch = [], [], InProcess()
+    keeper = SimpleNamespace(
+        begin=lambda baseline, _: baselines.append(baseline), step=steps.append
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        config = copy.deepcopy(job.config)
+        config.run.dir = folder
+        run_job(replace(job, config=config), launch, [keeper, *reporters])
     return SimpleNamespace(
-        steps=steps, metrics=metrics, before=before, after=after, learner=learner
+        steps=steps,
+        metrics=[step.metrics() for step in steps],
+        before=baselines[0],
+        after=steps[-1].validation,
+        learner=launch.learner,
     )
 
 
 def train_in_folder(settings, on_step=lambda step: None):
-    """What `run_job` does, without Ray. Returns the warnings."""
-    job, said, interrupts = make_job(settings), [], Interrupts()
-    learner = job.make_learner(device="cpu")
+    """Train in `run.dir`, to the end or to a signal."""
     watcher = SimpleNamespace(begin=lambda *_: None, step=on_step)
-    with (
-        closing(RunFolder(job.config)) as folder,
-        job.services(folder.path),
-        closing(job.make_worker(device="cpu")) as worker,
-        interrupts.handled(),
-    ):
-        checkpoints = Checkpoints(
-            folder.checkpoint,
-            job.config.train,
-            lambda function, *args: function(learner, *args),
-            interrupts,
-            said.append,
-        )
-        try:
-            _, after = run_loop(job, worker, learner, [watcher, folder], checkpoints=checkpoints)
-        except KeyboardInterrupt:
-            checkpoints.save()
-            return said
-        folder.save_model(learner, after)
-    return said
+    with suppress(KeyboardInterrupt):
+        run_job(make_job(settings), InProcess(), [watcher])

@@ -6,8 +6,8 @@ from dataclasses import asdict
 import torch
 import torch.distributed as dist
 
-from rlfuse.train._learning._ranks import local
-from support.lessons import (
+from rlfuse.train._ranks import local
+from support.learners import (
     assert_identical,
     episodes,
     group,
@@ -69,7 +69,7 @@ def resume(folder, case, unbroken):
     dist.barrier()
     resumed = make(folder, case)
     resumed.load_state_dict(torch.load(folder / f"{case}.0.pt", mmap=True)["state"])
-    resumed._parking.park(resumed._release())
+    resumed._offload.move_out(resumed._release())
     assert resumed.update(episodes()) == unbroken.update(episodes())
     assert_identical(resumed.state_dict(), unbroken.state_dict())
     resumed.load_state_dict(torch.load(folder / f"{case}.alone.pt", mmap=True)["state"])

@@ -3,13 +3,13 @@
 import math
 from statistics import fmean
 
-from rlfuse.train._records import Attempt, Step, Summary, Update
+from rlfuse.train._job import AttemptSummary, Step, Summary, Update
 
 
 def summary(*rewards, notes=(), metrics=None, prompt="[/q]", **fields):
     """One attempt at each of some tasks, or without a prompt, some episodes."""
     attempts = [
-        Attempt(group=group, reward=reward, prompt=prompt, **fields)
+        AttemptSummary(group=group, reward=reward, prompt=prompt, **fields)
         for group, reward in enumerate(rewards)
     ]
     finite = [reward for reward in rewards if math.isfinite(reward)] or [math.nan]

@@ -8,9 +8,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import rlfuse
-from rlfuse.train._learning import _learner
+from rlfuse.train import _learner
 from support import oracle
-from support.lessons import (
+from support.learners import (
     by_segment,
     config_of,
     episodes,

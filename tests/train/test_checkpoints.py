@@ -9,10 +9,13 @@ from collections import Counter
 import pytest
 import torch
 
-from rlfuse.train import fit
-from rlfuse.train._checkpoints import saved_step
-from rlfuse.train._state_file import read_state, write_state
+from rlfuse.cli import main
+from rlfuse.config import read_resolved, read_settings
+from rlfuse.train import fit, run_config, run_job
+from dataclasses import replace
+from rlfuse.train._checkpoint import read_state, saved_step, write_state
 from support import own_environment
+from support.in_process import InProcess, make_job
 from support.in_process import train_in_folder as train
 from support.runs import digit_task, learning, metrics_of
 from support.tiny_models import save_checkpoint
@@ -130,6 +133,81 @@ def test_other_data_does_not_resume_a_run(settings, tmp_path):
         train(settings)
 
 
+@pytest.mark.parametrize("error", [ValueError, TypeError, OSError])
+@pytest.mark.parametrize("failing", ["validation", "transfer", "sampling"])
+def test_a_failure_beside_the_update_loses_no_step(settings, tmp_path, failing, error):
+    settings |= {"train.val_every": 2, "train.steps": 3}
+    job, calls = make_job(settings), Counter()
+
+    def breaking(name, call, function):
+        def broken(*args):
+            calls[name] += 1
+            if (name, calls[name]) == (failing, call):
+                raise error("it broke")
+            return function(*args)
+
+        return broken
+
+    def make_worker(device):
+        worker = job.make_worker(device=device)
+        worker.load_weights = breaking("transfer", 3, worker.load_weights)
+        return worker
+
+    job.plan.validate = breaking("validation", 2, job.plan.validate)
+    job.plan.collect = breaking("sampling", 3, job.plan.collect)
+    with pytest.raises(error, match="it broke"):
+        run_job(replace(job, make_worker=make_worker), InProcess())
+    assert saved_step(tmp_path / "run/checkpoint.pt") == len(metrics_of(tmp_path / "run")) == 2
+
+    train(settings)
+    train(settings | {"run.dir": tmp_path / "unbroken"})
+    assert learning(metrics_of(tmp_path / "run")) == learning(metrics_of(tmp_path / "unbroken"))
+
+
+@pytest.mark.parametrize("is_old", [False, True], ids=["new", "with derived keys"])
+def test_a_saved_config_starts_a_run_of_another_algorithm(settings, is_old):
+    def rerun(word):
+        return run_config(read_settings(folder / "config.yaml", [word])).algorithm
+
+    train(settings | {"train.steps": 1, "algorithm.clip_low": 0.1})
+    folder = settings["run.dir"]
+    assert read_resolved(folder)["algorithm.clip_high"] == 0.2
+    if is_old:
+        (folder / "resolved.yaml").replace(folder / "config.yaml")
+    gspo, ppo = rerun("algorithm.objective=gspo"), rerun("algorithm.name=ppo")
+    assert (gspo.clip_low, gspo.clip_high) == (0.1, 4e-4)
+    assert (ppo.advantage, ppo.epochs) == ("gae", 2)
+
+
+@pytest.mark.parametrize("record", ["resolved.yaml", "config.yaml"])
+def test_a_run_resumes_without_what_it_was_carried_out_with(settings, record, monkeypatch):
+    folder = settings["run.dir"]
+    train(settings | {"model.dtype": "bfloat16"}, stop_at(1))
+    text = (folder / "resolved.yaml").read_text()
+    for old, new in {
+        "engine: transformers": "engine: vllm",
+        "tensor_parallel_size: 1": "tensor_parallel_size: 2",
+        "gpu_memory_utilization: null": "gpu_memory_utilization: 0.7",
+        "attention: auto": "attention: flash_attention_2",
+        "wandb: false": "wandb: true",
+        "wandb_name: null": "wandb_name: mine",
+    }.items():
+        assert old in text
+        text = text.replace(old, new)
+    (folder / "resolved.yaml").unlink()
+    for name in {record, "config.yaml"}:
+        (folder / name).write_text(text)
+
+    changes = {"rollout.engine": "transformers", "model.attention": "sdpa", "log.wandb": False}
+    changes["run.dir"] = str(folder)
+    in_python = run_config(read_resolved(folder) | changes)
+    monkeypatch.setattr("rlfuse.train._actors.on_ray", InProcess())
+    words = [f"{key}={value}" for key, value in changes.items()]
+    assert main(["train", str(folder / "config.yaml"), *words]) == 0
+    assert len(metrics_of(folder)) == 4
+    assert run_config(read_settings(folder / "config.yaml") | changes) == in_python
+
+
 @pytest.fixture
 def small_disk(tmp_path):
     command = ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", tmp_path]
@@ -139,7 +217,7 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
-def test_a_full_disk_leaves_the_last_checkpoint_whole(settings, small_disk):
+def test_a_full_disk_leaves_the_last_checkpoint_whole(settings, small_disk, capsys):
     filler, checkpoint, kept = small_disk / "filler", small_disk / "run/checkpoint.pt", []
 
     def fill_for_one_step(step):
@@ -150,7 +228,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(settings, small_disk):
             kept.append(checkpoint.read_bytes())
             filler.unlink()
 
-    (warning,) = train(settings | {"train.checkpoint_every": 1}, fill_for_one_step)
+    train(settings | {"train.checkpoint_every": 1}, fill_for_one_step)
+    (warning,) = (line for line in capsys.readouterr().out.splitlines() if "Can't save" in line)
     assert "No space left on device. The checkpoint of step 1 stays." in warning
     assert kept[0] == kept[1]
     assert saved_step(checkpoint) == 4

@@ -7,10 +7,10 @@ import torch
 from transformers import AutoConfig
 
 from rlfuse.train._dry_run import describe
-from rlfuse.train._language._memory import estimate
-from rlfuse.train._layout import Layout
+from rlfuse.train._memory import estimate
+from rlfuse.train._placement import ActorLayout
 from support.in_process import make_job
-from support.lessons import PROMPT, attempt, config_of, learner_of, segment, task_group
+from support.learners import PROMPT, attempt, config_of, learner_of, segment, task_group
 from support.tiny_models import VOCAB, save_checkpoint, tiny_tokenizer
 
 SEVEN_BILLION = {
@@ -131,7 +131,7 @@ def test_what_does_not_fit_is_said_and_the_savings_count(large):
 
 
 def test_a_job_without_a_language_model_gets_its_placement(large):
-    layout = Layout(workers=3, worker_gpus=0, learner_gpus=0)
+    layout = ActorLayout(workers=3, worker_gpus=0, learner_gpus=0)
     job = replace(large({}), config=SimpleNamespace(), layout=layout)
     assert describe(job, "8").endswith("node 0: 1 learner on the CPU; 3 workers on the CPU")
 

@@ -11,9 +11,9 @@ import pytest
 
 from rlfuse.cli import main
 from rlfuse.config import config_yaml
-from rlfuse.train import _actors, _cluster, _placement
+from rlfuse.train import _actors
 from rlfuse.train._eval import pass_at_k, read_eval
-from rlfuse.train._records import Attempt
+from rlfuse.train._job import AttemptSummary
 from support.in_process import make_job, run_here
 from support.tiny_models import save_checkpoint
 
@@ -54,7 +54,7 @@ def by_counting(tasks, k):
 def test_pass_at_k_is_the_share_of_all_subsets_that_hold_a_pass(k):
     rewards = [[0, 1, 0, nan, 0.9], [0, 0, inf, 0, 0], [2, 0.7 + 0.2 + 0.1, 0, 1, 0, 0]]
     passes = [[0, 1, 0, 0, 0], [0] * 5, [1, 1, 0, 1, 0, 0]]
-    attempts = [Attempt(group=n, reward=r) for n, some in enumerate(rewards) for r in some]
+    attempts = [AttemptSummary(group=n, reward=r) for n, some in enumerate(rewards) for r in some]
     assert pass_at_k(attempts, k, 1.0) == pytest.approx(by_counting(passes, k), abs=1e-12)
 
 
@@ -85,10 +85,8 @@ def test_a_released_run_is_scored_and_left_as_it_was(on_ray, run, capsys, reques
 
 @pytest.fixture
 def without_ray(monkeypatch):
-    monkeypatch.setattr(_cluster, "ray_cluster", nullcontext)
-    monkeypatch.setattr(_placement, "reserve", nullcontext)
     monkeypatch.setattr(
-        _actors, "start_workers", lambda job, _: closing(job.make_worker(device="cpu"))
+        _actors, "workers_on_ray", lambda job: closing(job.make_worker(device="cpu"))
     )
 
 
@@ -147,6 +145,21 @@ def test_a_run_that_replayed_its_top_p_can_be_sampled_without(run):
     assert read_eval(str(run), ["rollout.top_p=1"])[0].rollout.top_p == 1
     with pytest.raises(ValueError, match=r"rollout\.replay_support has no effect on rlfuse eval"):
         read_eval(str(run), ["rollout.replay_support=true"])
+
+
+def test_a_run_is_scored_without_what_only_its_own_machine_had(run, monkeypatch):
+    text = RELEASED_CONFIG.replace("{path: gone}", "{attention: flash_attention_2, dtype: bfloat16}")
+    text = text.replace("workers: 1", "engine: vllm, tensor_parallel_size: 2, placement: shared")
+    text = text.replace("name: grpo", "objective: 'gone.py:loss'")
+    (run / "config.yaml").write_text(text + "log: {wandb: true}")
+    monkeypatch.setattr("rlfuse.train._eval.find_spec", lambda name: None)
+    config, _ = read_eval(str(run), [])
+    assert (config.rollout.engine, config.rollout.placement) == ("transformers", "auto")
+    assert (config.model.attention, config.algorithm.num_generations) == ("auto", 6)
+
+    monkeypatch.setattr("rlfuse.train._eval.find_spec", lambda name: name == "vllm" or None)
+    assert read_eval(str(run), [])[0].rollout.tensor_parallel_size == 2
+    assert read_eval(str(run), ["rollout.engine=transformers"])[0].rollout.tensor_parallel_size == 1
 
 
 def test_a_models_validation_file_is_all_the_data_that_it_needs():

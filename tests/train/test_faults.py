@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from rlfuse.train import fit
-from rlfuse.train._checkpoints import saved_step
+from rlfuse.train._checkpoint import saved_step
 from support.in_process import make_job, run_here
 from support.runs import PATIENCE, digit_task, learning, metrics_of, survivors, training
 from support.tiny_models import save_checkpoint

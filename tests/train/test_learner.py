@@ -8,11 +8,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from rlfuse.backends._reference import ReferenceBackend
 from rlfuse.rollout._checkpoint import load_model
 from rlfuse.rollout._records import Support
-from rlfuse.train._learning._batches import Row, micro_batch_rows
-from rlfuse.train._learning._ranks import local
-from support.lessons import (
+from rlfuse.train._batches import SegmentRange, micro_batch_rows
+from rlfuse.train._ranks import local
+from support.learners import (
     PROMPT,
     assert_identical,
     attempt,
@@ -77,13 +78,20 @@ def test_micro_batches_change_the_calls_and_not_the_gradient(checkpoint, limit):
 @pytest.mark.parametrize("count", [0, 1, 5, 40])
 def test_ranks_get_as_many_micro_batches_within_the_budget_and_each_row_once(ranks, count):
     lengths = torch.randint(2, 60, (count,), generator=torch.Generator().manual_seed(0)).tolist()
-    rows = [Row(0, length, index, 0) for index, length in enumerate(lengths)]
+    rows = [SegmentRange(0, length, index, 0) for index, length in enumerate(lengths)]
     shares = [micro_batch_rows(rows, rank, ranks, 50, 3) for rank in range(ranks)]
     assert len(set(map(len, shares))) == 1
     assert [row for share in shares for run in share for row in run] == rows
     for run in (run for share in shares for run in share if len(run) > 1):
         assert len(run) <= 3
         assert len(run) * max(row.length for row in run) <= 50
+
+
+def test_advantages_come_from_the_fused_kernel_and_keep_small_gaps(checkpoint, monkeypatch):
+    monkeypatch.setattr(ReferenceBackend, "group_advantages", None)
+    near, far = (first_gradients(checkpoint, [group(x, x + 1, x)]) for x in (0, 1e12))
+    assert all(gradient.any() for gradient in near.values())
+    assert_identical(far, near)
 
 
 def test_the_gradient_is_clipped(checkpoint):
@@ -292,7 +300,7 @@ def test_another_runs_state_is_refused(checkpoint, keys, change, message):
 
 
 @pytest.mark.parametrize("case", ["ppo", "ema"])
-def test_a_learner_whose_memory_was_parked_goes_on_unchanged(checkpoint, case):
+def test_a_learner_whose_memory_was_offloaded_goes_on_unchanged(checkpoint, case):
     """What `sleep` does to a GPU's tensors, done to the CPU's."""
     awake, slept = (learner_of(checkpoint, lr=1e-3, **STATEFUL[case]) for _ in range(2))
     for parameter in slept._policy.model.parameters():
@@ -303,7 +311,7 @@ def test_a_learner_whose_memory_was_parked_goes_on_unchanged(checkpoint, case):
         assert slept.update(episodes()) == awake.update(episodes())
         tensors = list(slept._release())
         for _ in range(2):
-            slept._parking.park(slept._release())
+            slept._offload.move_out(slept._release())
         assert not any(local(tensor).untyped_storage().nbytes() for tensor in tensors)
         assert all(p.grad is None for p in slept._policy.model.parameters())
     copies = {"ppo": 7, "ema": 4}[case]  # weights and two moments, and the critic's; one snapshot

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from support import learner_ranks
 from support.launch import run_ranks
 from support.learner_ranks import CASES, QUICK, RESUMED
-from support.lessons import assert_identical
+from support.learners import assert_identical
 from support.tiny_models import save_checkpoint, tiny_model
 
 

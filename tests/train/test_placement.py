@@ -6,9 +6,8 @@ import ray
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlfuse.train._cluster import ray_cluster
-from rlfuse.train._layout import Layout, Node, arrange
-from rlfuse.train._placement import reserve
+from rlfuse.train._cluster import ray_cluster, reserve
+from rlfuse.train._placement import ActorLayout, Node, arrange
 
 VLLM = {"stack_workers": False}
 
@@ -17,8 +16,10 @@ def cluster(*gpus):
     return [Node(cpus=8, gpus=count) for count in gpus]
 
 
-def written(spots):
-    return " ".join(f"{'abcd'[spot.node]}{''.join(map(str, spot.gpus))}" for spot in spots)
+def written(locations):
+    return " ".join(
+        f"{'abcd'[location.node]}{''.join(map(str, location.gpus))}" for location in locations
+    )
 
 
 @pytest.mark.parametrize(
@@ -38,14 +39,14 @@ def written(spots):
     ],
 )
 def test_arrangements(layout, gpus, learners, workers):
-    arrangement = arrange(Layout(**layout), cluster(*gpus))
+    arrangement = arrange(ActorLayout(**layout), cluster(*gpus))
     assert (written(arrangement.learners), written(arrangement.workers)) == (learners, workers)
 
 
 def test_cpu_actors_go_where_the_cores_are():
     nodes = [Node(cpus=0, gpus=0), Node(cpus=2, gpus=0), Node(cpus=6, gpus=0)]
-    arrangement = arrange(Layout(workers=7), nodes)
-    assert sorted(spot.node for spot in arrangement.learners + arrangement.workers) == (
+    arrangement = arrange(ActorLayout(workers=7), nodes)
+    assert sorted(location.node for location in arrangement.learners + arrangement.workers) == (
         [1] * 2 + [2] * 6
     )
     assert not arrangement.take_turns
@@ -62,7 +63,7 @@ def test_cpu_actors_go_where_the_cores_are():
 def test_a_layout_is_placed_by_the_rules_exactly_when_it_fits(
     gpus, learners, workers, size, placement
 ):
-    layout = Layout(
+    layout = ActorLayout(
         learners=learners, workers=workers, worker_gpus=size, placement=placement, **VLLM
     )
     fits_shared = learners <= sum(gpus) and workers <= sum(count // size for count in gpus)
@@ -74,8 +75,8 @@ def test_a_layout_is_placed_by_the_rules_exactly_when_it_fits(
 
     arrangement = arrange(layout, cluster(*gpus))
     learning, sampling = (
-        {(spot.node, gpu) for spot in spots for gpu in spot.gpus}
-        for spots in (arrangement.learners, arrangement.workers)
+        {(location.node, gpu) for location in locations for gpu in location.gpus}
+        for locations in (arrangement.learners, arrangement.workers)
     )
     assert (len(arrangement.learners), len(learning)) == (learners, learners)
     assert (len(arrangement.workers), len(sampling)) == (workers, workers * size)
@@ -99,7 +100,7 @@ def test_a_layout_is_placed_by_the_rules_exactly_when_it_fits(
 )
 def test_errors_name_the_keys(layout, gpus, message):
     with pytest.raises(ValueError, match=message):
-        arrange(Layout(**layout), cluster(*gpus))
+        arrange(ActorLayout(**layout), cluster(*gpus))
 
 
 @pytest.fixture(scope="module")
@@ -110,8 +111,8 @@ def eight_gpus():
             yield
 
 
-def visible(seats):
-    return [seat.environment["CUDA_VISIBLE_DEVICES"].split(",") for seat in seats]
+def visible(placements):
+    return [placement.environment["CUDA_VISIBLE_DEVICES"].split(",") for placement in placements]
 
 
 @pytest.mark.usefixtures("eight_gpus")
@@ -124,41 +125,47 @@ class TestOnRay:
             def gpus(self):
                 return os.environ["CUDA_VISIBLE_DEVICES"].split(",")
 
-        def start(seat):
-            return ray.remote(Actor).options(**seat.options).remote(dict(seat.environment))
+        def start(placement):
+            return (
+                ray.remote(Actor).options(**placement.options).remote(dict(placement.environment))
+            )
 
-        with reserve(Layout(learners=8, workers=2, worker_gpus=4, **VLLM)) as seats:
-            learners, workers = visible(seats.learners), visible(seats.workers)
-            assert seats.take_turns
+        with reserve(ActorLayout(learners=8, workers=2, worker_gpus=4, **VLLM)) as placements:
+            learners, workers = visible(placements.learners), visible(placements.workers)
+            assert placements.take_turns
             assert sorted(learners) == [[str(gpu)] for gpu in range(10, 18)]
             assert sorted(workers[0] + workers[1]) == [str(gpu) for gpu in range(10, 18)]
-            assert {seat.device for seat in seats.learners + seats.workers} == {"cuda"}
+            assert {placement.device for placement in placements.learners + placements.workers} == {
+                "cuda"
+            }
 
-            learner, worker = start(seats.learners[5]), start(seats.workers[1])
+            learner, worker = start(placements.learners[5]), start(placements.workers[1])
             assert ray.get(learner.gpus.remote(), timeout=300) == learners[5]
             assert ray.get(worker.gpus.remote(), timeout=300) == workers[1]
             ray.kill(worker)
-            assert ray.get(start(seats.workers[1]).gpus.remote(), timeout=300) == workers[1]
+            assert ray.get(start(placements.workers[1]).gpus.remote(), timeout=300) == workers[1]
 
     def test_jobs_keep_to_their_own_gpus_and_never_wait_for_others(self):
-        with reserve(Layout(learners=2, worker_gpus=2, max_staleness=1)) as first:
+        with reserve(ActorLayout(learners=2, worker_gpus=2, max_staleness=1)) as first:
             wait_until_free(4)
             with (
                 pytest.raises(ValueError, match="the free GPUs number 4"),
-                reserve(Layout(learners=5)),
+                reserve(ActorLayout(learners=5)),
             ):
                 pass
-            with reserve(Layout(workers=3)) as second:
-                seats = first.learners + first.workers + second.learners + second.workers
-                assert len({gpu for gpus in visible(seats) for gpu in gpus}) == 8
+            with reserve(ActorLayout(workers=3)) as second:
+                placements = first.learners + first.workers + second.learners + second.workers
+                assert len({gpu for gpus in visible(placements) for gpu in gpus}) == 8
                 assert not first.take_turns
                 assert not second.take_turns
 
                 wait_until_free(0)
-                with pytest.raises(ValueError, match="other jobs hold all"), reserve(Layout()):
+                with pytest.raises(ValueError, match="other jobs hold all"), reserve(ActorLayout()):
                     pass
-                with reserve(Layout(worker_gpus=0, learner_gpus=0)) as third:
-                    assert [seat.device for seat in third.learners + third.workers] == ["cpu"] * 2
+                with reserve(ActorLayout(worker_gpus=0, learner_gpus=0)) as third:
+                    assert [placement.device for placement in third.learners + third.workers] == [
+                        "cpu"
+                    ] * 2
         wait_until_free(8)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from rlfuse.data import read_tasks
 from rlfuse.rollout._records import Group, Sampling, Segment, Trajectory
-from rlfuse.train._language._plan import TaskPlan
+from rlfuse.train._plan import TaskPlan
 
 TASKS = list(read_tasks({"prompt": "?", "answer": n} for n in range(10)))
 SEGMENT = Segment(tokens=(1, 2), sampled=(False, True), logprobs=(0, 0), rewards=(0, 1))

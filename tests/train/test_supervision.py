@@ -10,11 +10,10 @@ import pytest
 import ray
 
 from rlfuse.config import build_config
-from rlfuse.train import _run
-from rlfuse.train._cluster import ray_cluster
-from rlfuse.train._layout import Layout
-from rlfuse.train._placement import Seat, Seats
-from rlfuse.train._records import Attempt, Job, Summary, Update
+from rlfuse.train import _actors, _run
+from rlfuse.train._cluster import Placement, Placements, ray_cluster
+from rlfuse.train._job import AttemptSummary, Job, Summary, Update
+from rlfuse.train._job import ActorLayout
 from rlfuse.train._run import run_job
 from support.runs import metrics_of
 
@@ -64,6 +63,7 @@ def counting_job(place, fault=lambda role, count: None, **settings):
             return Update(loss=0, grad_norm=0, backend="none")
 
         def weights(self):
+            fault("transfer", self.count)
             did("learner", "works")
             return self.count
 
@@ -87,7 +87,7 @@ def counting_job(place, fault=lambda role, count: None, **settings):
         def validate(self, rollout, samples=None):
             (reward,) = rollout([None])
             return Summary(
-                metrics={"reward/mean": reward}, attempts=[Attempt(group=0, reward=reward)]
+                metrics={"reward/mean": reward}, attempts=[AttemptSummary(group=0, reward=reward)]
             )
 
         def state_dict(self):
@@ -103,7 +103,7 @@ def counting_job(place, fault=lambda role, count: None, **settings):
         plan=Plan(),
         make_worker=Worker,
         make_learner=Learner,
-        layout=Layout(),
+        layout=ActorLayout(),
     )
 
 
@@ -132,10 +132,20 @@ def test_a_step_that_always_kills_ends_the_run(tmp_path, victim, saved):
     assert ray.get(ray.put(7)) == 7  # the caller's Ray stays up
 
 
+def test_a_learner_that_cannot_hand_over_its_weights_is_saved_first(tmp_path):
+    def fail(role, count):
+        if (role, count) == ("transfer", 2):
+            raise RuntimeError("out of memory")
+
+    with pytest.raises(ChildProcessError, match="out of memory"):
+        run_job(counting_job(tmp_path, fail, max_restarts=0))
+    assert _run.saved_step(tmp_path / "run/checkpoint.pt") == 2
+
+
 def test_on_shared_gpus_one_side_sleeps_while_the_other_works(tmp_path, monkeypatch):
-    seat = Seat(options={"num_cpus": 0})
-    seats = Seats(learners=[seat], workers=[seat], take_turns=True)
-    monkeypatch.setattr(_run, "reserve", lambda layout: nullcontext(seats))
+    placement = Placement(options={"num_cpus": 0})
+    placements = Placements(learners=[placement], workers=[placement], take_turns=True)
+    monkeypatch.setattr(_actors, "reserve", lambda layout: nullcontext(placements))
     run_job(counting_job(tmp_path, checkpoint_every=1))
 
     awake = set()

@@ -9,9 +9,8 @@ import ray
 from ray.cluster_utils import Cluster
 
 from rlfuse.agents import _ray_workers
-from rlfuse.train._cluster import loopback_only
-from rlfuse.train._layout import Layout
-from rlfuse.train._placement import reserve
+from rlfuse.train._cluster import loopback_only, reserve
+from rlfuse.train._placement import ActorLayout
 from support.in_process import make_job, run_here, train_in_folder
 from support.runs import PATIENCE, digit_task, metrics_of, training
 from support.tiny_models import save_checkpoint
@@ -62,19 +61,19 @@ def test_an_actor_sits_on_its_node_for_as_long_as_that_lives(cluster):
         def node(self):
             return ray.get_runtime_context().get_node_id()
 
-    def node_of(seat):
-        actor = Actor.options(**seat.options).remote()
+    def node_of(placement):
+        actor = Actor.options(**placement.options).remote()
         node = ray.get(actor.node.remote(), timeout=PATIENCE)
         ray.kill(actor)
         return node
 
     third = cluster.add_node(num_cpus=1, num_gpus=0, object_store_memory=2**28)
-    with reserve(Layout(learners=0, workers=3)) as seats:
-        nodes = [node_of(seat) for seat in seats.workers * 3]
+    with reserve(ActorLayout(learners=0, workers=3)) as placements:
+        nodes = [node_of(placement) for placement in placements.workers * 3]
         cluster.remove_node(third)
         assert len(set(nodes)) == 3
         assert nodes == nodes[:3] * 3
-        assert node_of(seats.workers[nodes.index(third.node_id)]) in {*nodes} - {third.node_id}
+        assert node_of(placements.workers[nodes.index(third.node_id)]) in {*nodes} - {third.node_id}
 
 
 def test_agent_workers_take_the_nodes_in_turn(cluster, tmp_path, monkeypatch):

@@ -1,9 +1,14 @@
 """A run's config: its keys, how they are read, and what follows from them."""
 
-from rlfuse.config._algorithm import STALE_IMPORTANCE_CAP, AlgorithmSection
-from rlfuse.config._data import ARITHMETIC, PLACEHOLDER, DataSection
-from rlfuse.config._env import AGENTGYM_NAMES, PORT, EnvSection
-from rlfuse.config._episode import EpisodeSection
+from rlfuse.config._algorithm import (
+    ALGORITHMS,
+    BY_MAX_LENGTH,
+    GROUP_ADVANTAGES,
+    STALE_IMPORTANCE_CAP,
+    AlgorithmSection,
+    user_function,
+)
+from rlfuse.config._common import Config, EvalConfig, EvalSection, LoopSection
 from rlfuse.config._gym import (
     EPISODE_STEPS,
     OFF_POLICY,
@@ -12,37 +17,44 @@ from rlfuse.config._gym import (
     GymEnvSection,
     given,
 )
-from rlfuse.config._keys import refuse
-from rlfuse.config._language import LanguageConfig
-from rlfuse.config._log import EvalSection, EvalSettings
-from rlfuse.config._loop import LoopSection, Settings
-from rlfuse.config._model import ALL_LINEAR, FLASH, ModelSection
-from rlfuse.config._presets import (
-    ALGORITHMS,
-    BY_MAX_LENGTH,
-    GROUP_ADVANTAGES,
-    OBJECTIVES,
-    user_function,
-)
-from rlfuse.config._reward import (
+from rlfuse.config._keys import Schema, refuse, values_of
+from rlfuse.config._language import (
+    AGENTGYM_NAMES,
+    ALL_LINEAR,
+    ANSWER_TOKENS,
+    ARITHMETIC,
     BUILT_IN_TIMEOUT,
     DEFAULT_CACHE_SIZE,
     DEFAULT_WORKERS,
+    FLASH,
     OWN_TIMEOUT,
+    PLACEHOLDER,
+    PORT,
+    DataSection,
+    EnvSection,
+    EpisodeSection,
+    LanguageConfig,
+    ModelSection,
     RewardSection,
+    RolloutSection,
+    ToolsSection,
+    TrainSection,
     is_number,
     read_parts,
 )
-from rlfuse.config._rollout import RolloutSection
-from rlfuse.config._schema import Schema, schema_for
-from rlfuse.config._settings import (
+from rlfuse.config._loading import (
+    GIVEN_FILE,
+    KINDS,
+    RESOLVED_FILE,
     ConfigSource,
     build_config,
-    build_from,
     config_yaml,
+    eval_options,
+    parse_config,
+    read_resolved,
     read_settings,
+    schema_for,
+    without_unused,
 )
-from rlfuse.config._tools import ToolsSection
-from rlfuse.config._train import TrainSection
 
 __all__: list[str] = []

@@ -1,28 +1,25 @@
-"""The `algorithm` keys of a language model."""
+"""The `algorithm` keys of a language model, and what the algorithms' names stand for."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import MISSING, asdict, dataclass, fields
+from functools import partial
 from typing import Any
 
+from rlfuse import _user_code
 from rlfuse._user_code import absolute_spec, is_spec
 from rlfuse.config._keys import FRACTION, GIVEN, POSITIVE, Range, at_least, key, one_of, refuse
-from rlfuse.config._presets import (
-    ALGORITHMS,
-    CLIPS,
-    GROUP_ADVANTAGES,
-    OBJECTIVES,
-    REDUCTIONS,
-    make_objective,
-    option_defaults,
-    user_function,
-)
 from rlfuse.models import EMA_ALPHA, KL_THRESHOLD, check_anchor
-from rlfuse.ops import ADPO, KL_ESTIMATORS, CustomObjective, KLPenalty, Objective
+from rlfuse.ops import ADPO, KL_ESTIMATORS, OBJECTIVES, CustomObjective, KLPenalty, Objective
 
+GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo")
+BY_MAX_LENGTH = "seq-mean-token-sum-norm"
+REDUCTIONS = ("token-mean", "seq-mean-token-mean", "seq-mean-token-sum", BY_MAX_LENGTH)
+CLIPS = ("clip_low", "clip_high", "dual_clip")
 STALE_IMPORTANCE_CAP = 2.0
 
 _OWN = "the algorithm's"
-_BOUND = Range(lambda bound: bound >= 0, "at least 0 (inf is no bound)")
+_BOUND = Range("at least 0 (inf is no bound)", ge=0)
 _NOT_ADPO_KEYS = ("objective", "objective_kwargs", "advantage", "reduction", *CLIPS)
 _ADPO_KEYS = (
     *(option.name for option in fields(ADPO)),
@@ -30,8 +27,70 @@ _ADPO_KEYS = (
 )
 
 
-def _named_or_own(*names: str) -> Range:
-    return Range(lambda name: name in names or is_spec(name), f"{', '.join(names)} or file.py:name")
+@dataclass(frozen=True, kw_only=True)
+class Preset:
+    """An algorithm's defaults, under the names of their keys."""
+
+    objective: str | None = "ppo"
+    advantage: str | None = "grpo"
+    reduction: str | None = "token-mean"
+    clip_high: float | None = None  # None is the objective's own
+    epochs: int = 1
+    dynamic_sampling: bool = False
+    group_key: str | None = None
+
+
+ALGORITHMS: Mapping[str, Preset] = {
+    "grpo": Preset(),
+    "dapo": Preset(clip_high=0.28, dynamic_sampling=True),
+    "dr_grpo": Preset(advantage="dr_grpo", reduction=BY_MAX_LENGTH),
+    "rloo": Preset(advantage="rloo", reduction="seq-mean-token-sum"),
+    "gspo": Preset(objective="gspo", reduction="seq-mean-token-mean"),
+    "cispo": Preset(objective="cispo"),
+    "ppo": Preset(advantage="gae", epochs=2),
+    "robust_grpo": Preset(group_key="data_source"),
+    "adpo": Preset(objective=None, advantage=None, reduction=None),
+}
+
+
+def option_defaults(objective: str | None) -> dict[str, Any]:
+    """Return the options of a built-in objective. Any other has none that we know."""
+    if objective is None or objective not in OBJECTIVES:
+        return {}
+    return OBJECTIVES[objective].defaults()
+
+
+def make_objective(name: str, options: Mapping[str, Any]) -> Objective | CustomObjective:
+    if name in OBJECTIVES:
+        _check_call(f"objective_kwargs don't suit {name}", OBJECTIVES[name], **options)
+        try:
+            return OBJECTIVES[name](**options)
+        except (TypeError, ValueError) as error:
+            place = "" if str(error).startswith(CLIPS) else "objective_kwargs."
+            raise ValueError(f"{place}{error}") from None
+    return partial(user_function("objective", name, "tokens", **options), **options)
+
+
+def user_function(key: str, spec: str, /, *arguments: str, **options: Any) -> Any:
+    """Return the function at `file.py:name`, once it is known to take these arguments."""
+    try:
+        function = _user_code.load(spec, key)
+    except ValueError as error:
+        raise ValueError(f"{key}: {error}") from error
+    if not callable(function) or isinstance(function, type):
+        raise ValueError(f"{key}: {spec} isn't a function")
+    call = ", ".join([*arguments, *(f"{name}=..." for name in options)])
+    _check_call(f"{key}: {spec} can't be called with ({call})", function, *arguments, **options)
+    return function
+
+
+def _check_call(problem: str, function: Any, /, *arguments: str, **options: Any) -> None:
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*arguments, **options)
+    except TypeError as error:
+        takes = ", ".join(signature.parameters) or "nothing"
+        raise ValueError(f"{problem}: {error}; it takes {takes}") from None
 
 
 @dataclass
@@ -43,12 +102,14 @@ class AlgorithmSection:
     )
     max_sampling_rounds: int = key(8, "how often a step may sample for that", at_least(1))
 
-    objective: str | None = key(None, "the loss of a token", _named_or_own(*OBJECTIVES), shown=_OWN)
+    objective: str | None = key(
+        None, "the loss of a token", one_of(*OBJECTIVES, own="name"), shown=_OWN
+    )
     objective_kwargs: dict[str, Any] = key({}, "its options other than the clips")
     advantage: str | None = key(
         None,
         "how rewards become advantages; `gae` trains a critic",
-        _named_or_own(*GROUP_ADVANTAGES, "gae"),
+        one_of(*GROUP_ADVANTAGES, "gae", own="name"),
         shown=_OWN,
     )
     reduction: str | None = key(None, "how token losses add up", one_of(*REDUCTIONS), shown=_OWN)
@@ -78,7 +139,7 @@ class AlgorithmSection:
     importance_cap: float | None = key(
         None,
         "weigh each token by its probability over the sampler's, up to this; 0 turns that off",
-        Range(lambda cap: cap == 0 or cap >= 1, "0 or at least 1"),
+        Range("0 or at least 1", ge=0),
         shown="2 if `train.max_staleness` is above 0, else 0",
     )
 
@@ -115,9 +176,16 @@ class AlgorithmSection:
     kl_threshold: float = key(KL_THRESHOLD, "for `kl_triggered`")
     use_q_centering: bool = key(True, "accepted with either value: the target is always centred")
 
+    def __post_init__(self) -> None:
+        for name in ("objective", "advantage"):  # so that they hold in any working directory
+            if is_spec(spec := getattr(self, name) or ""):
+                setattr(self, name, absolute_spec(spec))
+
     def resolve(self) -> None:
+        if 0 < (self.importance_cap or 0) < 1:
+            raise ValueError(f"importance_cap must be 0 or at least 1, got {self.importance_cap}")
         if self.name == "adpo":
-            # So that a GRPO run's config.yaml can be run again under this name.
+            # A copy of a config.yaml that spells out GRPO's defaults may be run under this name.
             for name in _NOT_ADPO_KEYS:
                 if getattr(self, name) == AlgorithmSection()._defaults().get(name, MISSING):
                     setattr(self, name, None)
@@ -130,7 +198,7 @@ class AlgorithmSection:
         if self.objective is None:
             self._check_adpo()
         else:
-            self._resolve_functions()
+            self._check_functions()
 
     def make_objective(self) -> Objective | CustomObjective:
         assert self.objective is not None
@@ -156,20 +224,6 @@ class AlgorithmSection:
             if AlgorithmSection(name)._defaults().items() <= asdict(self).items():
                 return name
         return self.name
-
-    def domain(self, task: Any) -> str:
-        """Return the task's value in the column `group_key`, where `a.b` looks inside `a`."""
-        assert self.group_key is not None
-        columns = {"data_source": task.source, **task.extra}
-        value: Any = columns
-        for part in [self.group_key] if self.group_key in columns else self.group_key.split("."):
-            value = value.get(part) if isinstance(value, Mapping) else None
-        if value is None:
-            raise ValueError(
-                f"algorithm.group_key: {task.origin} has no {self.group_key!r}; "
-                f"its other columns are {', '.join(columns)}"
-            )
-        return str(value)
 
     def _defaults(self) -> dict[str, Any]:
         preset = ALGORITHMS[self.name]
@@ -211,14 +265,12 @@ class AlgorithmSection:
         if self.drop_all_failed_prompts:
             refuse(self, ["kl_in_reward"], "would change what drop_all_failed_prompts calls failed")
 
-    def _resolve_functions(self) -> None:
+    def _check_functions(self) -> None:
         assert self.objective is not None
         assert self.advantage is not None
-        if is_spec(self.objective):
-            self.objective = absolute_spec(self.objective)
-        elif twice := [name for name in CLIPS if name in self.objective_kwargs]:
+        twice = [name for name in CLIPS if name in self.objective_kwargs]
+        if twice and not is_spec(self.objective):
             raise ValueError(f"objective_kwargs.{twice[0]} must be given as algorithm.{twice[0]}")
         self.make_objective()
         if is_spec(self.advantage):
-            self.advantage = absolute_spec(self.advantage)
             user_function("advantage", self.advantage, "rewards", "groups")

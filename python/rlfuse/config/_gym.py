@@ -4,9 +4,19 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
-from rlfuse.config._keys import FRACTION, GIVEN, POSITIVE, Range, at_least, key, one_of
-from rlfuse.config._log import LogSection
-from rlfuse.config._loop import LoopSection, RunSection
+from rlfuse.config._common import Config, LogSection, LoopSection, RunSection
+from rlfuse.config._keys import (
+    FINITE,
+    FRACTION,
+    GIVEN,
+    NORM,
+    POSITIVE,
+    SHARE,
+    Range,
+    at_least,
+    key,
+    one_of,
+)
 
 ON_POLICY = ("ppo", "robust_grpo")
 OFF_POLICY = ("sac", "td3")
@@ -37,7 +47,7 @@ class GymModelSection:
     hidden: list[int] = key(
         [64, 64],
         "the width of each hidden layer, in the policy and in every critic",
-        Range(lambda widths: all(type(n) is int and n > 0 for n in widths), "widths of 1 or more"),
+        Range("widths of 1 or more", ge=1),
     )
 
 
@@ -47,10 +57,9 @@ class GymEnvSection:
         None, "a Gymnasium id, or `file.py:function` that returns an environment", GIVEN
     )
     kwargs: dict[str, Any] = key({}, "arguments of the environment")
-    variants: list[Any] = key(
+    variants: list[dict[str, Any]] = key(
         [],
         "a list of further arguments: each entry makes a variant, and all are trained on",
-        Range(lambda all_: all(isinstance(one, dict) for one in all_), "a list of dicts"),
     )
     max_episode_steps: int | None = key(
         None,
@@ -86,14 +95,14 @@ class GymAlgorithmSection:
         OFF_POLICY,
         0.005,
         "the share by which target networks follow",
-        Range(lambda share: 0 < share <= 1, "above 0 and at most 1"),
+        SHARE,
     )
     alpha: float | None = _own(("sac",), 1.0, "the temperature at the start", POSITIVE)
     target_entropy: float | None = _own(
         ("sac",),
         None,
         "the entropy, of actions in [-1, 1], that the temperature is tuned toward",
-        Range(math.isfinite, "finite"),
+        FINITE,
         shown="minus the action's size",
     )
     policy_delay: int | None = _own(("td3",), 2, "critic updates per policy update", at_least(1))
@@ -150,7 +159,7 @@ class GymTrainSection(LoopSection):
     max_grad_norm: float | None = key(
         None,
         "the bound of the policy's gradient, and of the critics'",
-        Range(lambda norm: norm > 0, "above 0 (inf turns clipping off)"),
+        NORM,
         shown="0.5 for PPO, else inf",
     )
     threads: int = key(
@@ -159,7 +168,10 @@ class GymTrainSection(LoopSection):
 
 
 @dataclass
-class GymConfig:
+class GymConfig(Config):
+    kind = "Gymnasium runs"
+    job = "rlfuse.control:control_job"
+
     model: GymModelSection = field(default_factory=GymModelSection)
     env: GymEnvSection = field(default_factory=GymEnvSection)
     algorithm: GymAlgorithmSection = field(default_factory=GymAlgorithmSection)

@@ -1,23 +1,539 @@
 """The sections of a language model's config. The defaults are the arithmetic demo."""
 
+import math
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import Any
+from urllib.parse import urlsplit
 
 from rlfuse.config._algorithm import AlgorithmSection
-from rlfuse.config._data import DataSection
-from rlfuse.config._env import EnvSection
-from rlfuse.config._episode import EpisodeSection
-from rlfuse.config._keys import refuse
-from rlfuse.config._log import LogSection
-from rlfuse.config._loop import RunSection
-from rlfuse.config._model import ModelSection
-from rlfuse.config._reward import RewardSection
-from rlfuse.config._rollout import RolloutSection
-from rlfuse.config._tools import ToolsSection
-from rlfuse.config._train import TrainSection
+from rlfuse.config._common import Config, LogSection, LoopSection, RunSection
+from rlfuse.config._keys import (
+    FRACTION,
+    GIVEN,
+    NORM,
+    POSITIVE,
+    SHARE,
+    Range,
+    at_least,
+    key,
+    one_of,
+    refuse,
+)
+
+ALL_LINEAR = "all-linear"
+FLASH = "flash_attention_2"
+ARITHMETIC = "arithmetic"
+# Any other braces are text, so `\boxed{}` and JSON need no escaping.
+PLACEHOLDER = re.compile(r"\{(?:prompt|extra\.([^{}]+))\}")
+# These change what `apply_chat_template` returns, or cut the prompt.
+_TRAINERS_OWN = frozenset(
+    {
+        "add_generation_prompt",
+        "continue_final_message",
+        "conversation",
+        "max_length",
+        "messages",
+        "padding",
+        "return_assistant_tokens_mask",
+        "return_dict",
+        "return_tensors",
+        "tokenize",
+        "tokenizer_kwargs",
+        "truncation",
+    }
+)
+DEFAULT_WORKERS = 4
+DEFAULT_CACHE_SIZE = 10_000
+OWN_TIMEOUT = 300.0  # a user's function may load a model, or run tests
+BUILT_IN_TIMEOUT = 10.0
+ANSWER_TOKENS = 256  # the default length limit: a worked solution
+_VLLM_MEMORY = 0.7  # the rest is for a weight update's buffers, and for a sleeping learner
+_ADDRESS = Range("an address such as http://127.0.0.1:36001")
+PORT = "{port}"
+AGENTGYM_NAMES = (
+    "textcraft",
+    "babyai",
+    "sciworld",
+    "alfworld",
+    "wordle",
+    "maze",
+    "webshop",
+    "sqlgym",
+    "searchqa",
+)
 
 
 @dataclass
-class LanguageConfig:
+class ModelSection:
+    path: str = key(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "hub name or folder of a causal model with a transformers `Cache`",
+        GIVEN,
+    )
+    dtype: str = key(
+        "float32",
+        "what samplers and learners compute in; the trained weights stay in `float32`",
+        one_of("float32", "bfloat16"),
+    )
+    attention: str = key(
+        "auto",
+        "`auto` is flash-attn for `bfloat16` on a GPU where it is installed, else the model's own",
+        one_of("auto", "sdpa", "eager", FLASH),
+        free=True,
+    )
+    lora_rank: int = key(0, "above 0, train LoRA adapters of this rank only", at_least(0))
+    lora_alpha: float | None = key(
+        None, "adapters are scaled by this over the rank", POSITIVE, shown="twice the rank"
+    )
+    lora_targets: list[str] = key(
+        [ALL_LINEAR],
+        "the linear layers to adapt, by the end of their names; never the head",
+        Range("a list of names", min_length=1),
+    )
+    gradient_checkpointing: bool = key(
+        False,
+        "recompute each layer in the backward pass instead of keeping its activations",
+        free=True,
+    )
+    offload: bool = key(
+        False,
+        "keep the learners' weights, gradients and optimizer in CPU memory, not on the GPU",
+        free=True,
+    )
+
+    def resolve(self) -> None:
+        if not self.lora_targets:
+            raise ValueError("lora_targets must be a list of names, got []")
+        if not self.lora_rank and self.lora_alpha is not None:
+            raise ValueError("lora_alpha needs model.lora_rank above 0")
+        if not self.lora_rank and self.lora_targets != [ALL_LINEAR]:
+            raise ValueError("lora_targets needs model.lora_rank above 0")
+        if self.attention == FLASH and self.dtype == "float32":
+            raise ValueError(f"attention={FLASH} needs model.dtype=bfloat16")
+        if self.attention == FLASH and find_spec("flash_attn") is None:
+            raise ValueError(f"attention={FLASH} needs flash-attn: pip install 'rlfuse[flash]'")
+
+
+@dataclass
+class DataSection:
+    train: str = key(
+        ARITHMETIC,
+        "a JSONL, JSON, CSV, TSV or Parquet file, a hub name, a data set's folder, or the "
+        "built-in 64 sums; commas join several",
+        GIVEN,
+    )
+    val: str | None = key(
+        None,
+        "the same kinds; the held-out tasks don't depend on the seed",
+        GIVEN,
+        shown="held out of `data.train`",
+    )
+    val_size: int | None = key(
+        None,
+        "validation tasks",
+        at_least(1),
+        shown="all of `data.val`, or a quarter of `data.train` up to 32",
+    )
+    prompt_key: str | None = key(
+        None, "the prompt's column; `a.b` looks inside `a`", shown="found by name"
+    )
+    answer_key: str | None = key(None, "the right answer's column", shown="found by name")
+    decimal_mark: str | None = key(
+        None,
+        "how the answers in a CSV or TSV file write numbers: `point` (1,234.5) or `comma` "
+        "(1.234,5)",
+        one_of("point", "comma"),
+        shown="`point`; an error where the file suggests `comma`",
+    )
+    hub_config: str | None = key(
+        None, "the config (subset) of a hub name or folder", GIVEN, shown="its default"
+    )
+    train_split: str | None = key(
+        None, "the split of a hub name or folder to train on", GIVEN, shown="`train`"
+    )
+    val_split: str | None = key(
+        None,
+        "the split to validate on: of `data.val`, or without one, of `data.train`",
+        GIVEN,
+        shown="`validation` or `test` of `data.val`",
+    )
+    system_prompt: str | None = key(
+        None, "a system message for every prompt, ahead of the row's own", GIVEN, shown="none"
+    )
+    prompt_template: str | None = key(
+        None,
+        "replaces the last user message: `{prompt}` is its text, `{extra.NAME}` another column",
+        Range("a text with {prompt} or {extra.NAME} in it", pattern=PLACEHOLDER.pattern),
+        shown="none",
+    )
+    chat_template_kwargs: dict[str, Any] = key(
+        {}, "for the model's chat template: `data.chat_template_kwargs.enable_thinking=false`"
+    )
+    max_prompt_length: int | None = key(
+        None,
+        "tasks with more prompt tokens are left out, and counted",
+        at_least(1),
+        shown="the model's positions less `rollout.max_new_tokens`",
+    )
+
+    def resolve(self) -> None:
+        if taken := sorted(_TRAINERS_OWN.intersection(self.chat_template_kwargs)):
+            raise ValueError(f"chat_template_kwargs can't set {taken[0]}, which the trainer sets")
+
+
+@dataclass(frozen=True)
+class PartConfig:
+    name: str
+    weight: float = 1.0
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class RewardSection:
+    name: str | None = key(
+        None, "a built-in, a registered name or `file.py:function`", shown="suits the data"
+    )
+    kwargs: dict[str, Any] = key({}, "more keywords for it: `reward.kwargs.tolerance=0.01`")
+    parts: dict[str, Any] = key(
+        {},
+        "rewards to add up, by label, each a weight or a `name`, `weight` and `kwargs`: "
+        "`reward.parts.format=0.2`",
+    )
+    files: list[str] = key([], "Python files to import for the rewards that they register")
+    check_answers: bool = key(
+        True, "stop before training if a built-in can't read a task's right answer"
+    )
+    timeout: float | None = key(
+        None,
+        "seconds for one call, after which its reward is missing; `inf` is no limit",
+        Range("above 0", gt=0),
+        shown=f"{OWN_TIMEOUT:g} for your functions, {BUILT_IN_TIMEOUT:g} for built-ins",
+        free=True,
+    )
+    workers: int | None = key(
+        None,
+        "the most processes that call rewards for one rollout worker; with 0 the worker calls "
+        "them itself, with no time limit",
+        at_least(0),
+        shown=str(DEFAULT_WORKERS),
+        free=True,
+    )
+    cache: str | None = key(
+        None,
+        "remember rewards, and forget by this policy",
+        one_of("lru", "lfu", "fifo", "random", "adaptive"),
+        shown="no cache",
+        free=True,
+    )
+    cache_size: int | None = key(
+        None,
+        "rewards that each rollout worker keeps",
+        at_least(1),
+        shown=f"{DEFAULT_CACHE_SIZE:,}",
+        free=True,
+    )
+    cache_ttl: float | None = key(
+        None, "seconds to keep one", POSITIVE, shown="no limit", free=True
+    )
+
+    def resolve(self) -> None:
+        read_parts(self)
+        for name in ("cache_size", "cache_ttl"):
+            if self.cache is None and getattr(self, name) is not None:
+                raise ValueError(f"{name} needs reward.cache, such as reward.cache=lru")
+        if self.workers == 0 and self.timeout is not None:
+            raise ValueError("timeout needs a process to stop, so reward.workers can't be 0")
+
+
+def read_parts(config: RewardSection) -> dict[str, PartConfig]:
+    return {str(label): _part(str(label), value) for label, value in config.parts.items()}
+
+
+def _part(label: str, value: Any) -> PartConfig:
+    given = value if isinstance(value, Mapping) else {"weight": value}
+    if unknown := given.keys() - {"name", "weight", "kwargs"}:
+        raise ValueError(
+            f"parts.{label} takes name, weight and kwargs, not {min(map(str, unknown))!r}; name "
+            "a file as in reward.parts.mine.name=file.py:function"
+        )
+    part = PartConfig(**{"name": label, **given})
+    if not is_number(part.weight):
+        raise ValueError(f"parts.{label}.weight must be a finite number, got {part.weight!r}")
+    if not isinstance(part.name, str) or not isinstance(part.kwargs, Mapping):
+        raise ValueError(f"parts.{label} must have text as its name, and keys under kwargs")
+    return part
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+@dataclass
+class RolloutSection:
+    max_new_tokens: int | None = key(
+        None,
+        "the length limit of an answer",
+        at_least(1),
+        shown=f"12 for `arithmetic`, else {ANSWER_TOKENS}",
+    )
+    truncated: str = key(
+        "score",
+        "an answer that hits the limit is scored as it stands (`score`), gets a reward of 0 "
+        "(`zero`) or is left out of the update (`drop`)",
+        one_of("score", "zero", "drop"),
+    )
+    temperature: float = key(1.0, "for sampling, and in the loss", POSITIVE)
+    top_k: int = key(
+        0, "sample from this many of the likeliest tokens, and any that tie; 0 is all", at_least(0)
+    )
+    top_p: float = key(
+        1.0,
+        "of those, sample from the likeliest that have this share of their probability",
+        SHARE,
+    )
+    replay_support: bool = key(
+        False,
+        "the loss takes each softmax over the tokens that `top_k` and `top_p` left the sampler, "
+        "not over the whole vocabulary",
+    )
+    stop: list[str] = key(
+        [],
+        "a text or a list of texts that end an answer, and stay in it",
+        Range("a list of texts, none empty", min_length=1),
+    )
+    workers: int = key(
+        1, "sampling processes, each with a copy of the model", at_least(1), free=True
+    )
+    batch_size: int = key(
+        64,
+        "answers that a worker samples at once; transformers takes whole groups",
+        at_least(1),
+        free=True,
+    )
+    engine: str = key(
+        "transformers", "what samples the answers", one_of("transformers", "vllm"), free=True
+    )
+    tensor_parallel_size: int = key(
+        1, "GPUs of one node that hold a vLLM worker's model between them", at_least(1), free=True
+    )
+    gpu_memory_utilization: float | None = key(
+        None,
+        "the share of each GPU that vLLM fills with its weights and cache while it is awake",
+        SHARE,
+        shown=f"{_VLLM_MEMORY} for `vllm`",
+        free=True,
+    )
+    placement: str = key(
+        "auto",
+        "workers take turns on the learners' GPUs (`shared`), have their own (`separate`), or "
+        "have their own if there are enough (`auto`)",
+        one_of("auto", "shared", "separate"),
+        free=True,
+    )
+
+    @property
+    def narrows(self) -> bool:
+        """Whether the sampler draws from only a part of the vocabulary."""
+        return self.top_k > 0 or self.top_p < 1
+
+    def resolve(self) -> None:
+        if self.replay_support and not self.narrows:
+            raise ValueError(
+                "replay_support needs rollout.top_p below 1 or rollout.top_k: without them the "
+                "sampler keeps every token"
+            )
+        if self.engine == "vllm":
+            self.gpu_memory_utilization = self.gpu_memory_utilization or _VLLM_MEMORY
+        elif self.tensor_parallel_size != 1:
+            raise ValueError("tensor_parallel_size needs rollout.engine=vllm")
+        elif self.gpu_memory_utilization is not None:
+            raise ValueError("gpu_memory_utilization needs rollout.engine=vllm")
+
+
+def _is_url(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+@dataclass
+class EnvSection:
+    name: str | None = key(
+        None,
+        f"`file.py:Class`, or an AgentGym server's dialect: {', '.join(AGENTGYM_NAMES)}",
+        one_of(*AGENTGYM_NAMES, own="name"),
+        shown="no environment",
+    )
+    kwargs: dict[str, Any] = key({}, "keywords for the class, or more fields for `/reset`")
+    action_parser: str = key(
+        "react",
+        "finds the action in a turn: `react`, `text` (all of it) or `file.py:function`",
+        one_of("react", "text", own="name"),
+    )
+    prompt: str | None = key(
+        None,
+        "`react`, or `file.py:name` of instructions or of a function that gives the first messages",
+        one_of("react", own="name"),
+        shown="the task's own",
+    )
+    url: str | None = key(
+        None,
+        "the AgentGym server",
+        _ADDRESS,
+        shown="a free loopback port, with `env.server`",
+        free=True,
+    )
+    server: list[str] = key(
+        [],
+        "`[program, argument, ...]` that starts it; `{port}` stands for its port",
+        free=True,
+    )
+    retries: int = key(
+        3, "further tries of a request that is safe to repeat", at_least(0), free=True
+    )
+
+    def resolve(self) -> None:
+        if self.url is not None and not _is_url(self.url):
+            raise ValueError(f"url must be {_ADDRESS.expected}, got {self.url!r}")
+        if self.name in AGENTGYM_NAMES and not self.url:
+            if not self.server:
+                raise ValueError(f"name={self.name} needs env.url, or env.server to start one")
+            if not any(PORT in word for word in self.server):
+                raise ValueError(f"server needs {PORT} among its arguments, or env.url")
+        if self.name and self.name not in AGENTGYM_NAMES:
+            reason = f"applies only to AgentGym servers, not to {self.name}"
+            refuse(self, ("url", "server", "retries"), reason)
+
+
+@dataclass
+class ToolsSection:
+    command: list[str] = key(
+        [],
+        "`[program, argument, ...]` of an MCP server on stdio; each worker starts one",
+    )
+    pass_env: list[str] = key(
+        [], "environment variables that the server gets, besides `PATH`, `HOME` and the like"
+    )
+    format: str = key(
+        "hermes",
+        "how the model writes calls: `hermes`, `json` or `file.py:function`",
+        one_of("hermes", "json", own="function"),
+    )
+    prompt: str | None = key(
+        None,
+        "introduces the tools in the system message; `{tools}` stands for their schemas",
+        GIVEN,
+        shown="the chat template's own, if it has one",
+    )
+    concurrency: int = key(
+        1,
+        "calls that a server gets at once; if it hangs or dies, all of those fail",
+        at_least(1),
+        free=True,
+    )
+
+
+@dataclass
+class EpisodeSection:
+    max_turns: int = key(10, "the model's turns in an episode", at_least(1))
+    max_tokens: int | None = key(
+        None,
+        "an episode's tokens, with its prompt and observations",
+        at_least(2),
+        shown="the model's positions",
+    )
+    max_seconds: float | None = key(
+        None, "an older episode gets no further turn", POSITIVE, shown="no limit"
+    )
+    max_observation_chars: int = key(
+        20_000, "a longer observation or tool result is cut", at_least(1)
+    )
+    timeout: float = key(
+        60.0,
+        "seconds for one call of an environment, a tool or a function of yours",
+        POSITIVE,
+        free=True,
+    )
+    start_timeout: float = key(120.0, "seconds for a server to start", POSITIVE, free=True)
+    concurrency: int = key(64, "episodes that a worker has in flight", at_least(1), free=True)
+    turn_reward: str | None = key(
+        None,
+        "`file.py:function` that gives each turn's reward",
+        one_of(own="function"),
+        shown="the environment's",
+    )
+    placement: str = key(
+        "per_turn",
+        "which tokens carry the rewards for a critic: `per_turn`, `last_token`, "
+        "`uniform_positive` or `discounted`",
+        one_of("per_turn", "last_token", "uniform_positive", "discounted"),
+    )
+    discount: float = key(0.99, "per sampled token, for the `discounted` placement", FRACTION)
+
+    def resolve(self) -> None:
+        if self.discount != EpisodeSection.discount and self.placement != "discounted":
+            raise ValueError("discount applies only with episode.placement=discounted")
+
+
+@dataclass
+class TrainSection(LoopSection):
+    prompts_per_step: int = key(4, "groups of answers in a step", at_least(1))
+    learners: int = key(
+        1, "processes that share the model and the batch under FSDP2", at_least(1), free=True
+    )
+    max_staleness: int = key(
+        0,
+        "above 0, workers sample during updates, with weights at most this many steps old",
+        at_least(0),
+    )
+    lr: float = key(1e-5, "AdamW's learning rate", POSITIVE)
+    weight_decay: float = key(0.0, "AdamW's, on every trained parameter", at_least(0))
+    warmup_steps: int = key(0, "steps over which the learning rate rises to `lr`", at_least(0))
+    schedule: str = key(
+        "constant",
+        "after warm-up, `linear` and `cosine` take the learning rate towards 0 at `steps`",
+        one_of("constant", "linear", "cosine"),
+    )
+    max_grad_norm: float = key(
+        1.0,
+        "`inf` turns clipping off",
+        NORM,
+    )
+    sample_below: float | None = key(
+        2**-12,
+        "the head's gradient takes an unbiased [sample](sparse.md) of the tokens less likely than "
+        "this; with 0 or `null` it is exact. A run that resumes keeps its own",
+        FRACTION,
+    )
+    micro_batch_tokens: int = key(
+        2048,
+        "padded tokens per backward pass; changes memory, and of the update only what "
+        "`sample_below` draws",
+        at_least(1),
+        free=True,
+    )
+    micro_batch_rows: int | None = key(
+        None,
+        "also limits the sequences per backward pass",
+        at_least(1),
+        shown="no limit",
+        free=True,
+    )
+
+    def resolve(self) -> None:
+        self.sample_below = self.sample_below or None
+
+
+@dataclass
+class LanguageConfig(Config):
+    kind = "language models"
+    job = "rlfuse.train:task_job"
+
     model: ModelSection = field(default_factory=ModelSection)
     data: DataSection = field(default_factory=DataSection)
     algorithm: AlgorithmSection = field(default_factory=AlgorithmSection)

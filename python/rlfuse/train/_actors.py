@@ -1,59 +1,87 @@
-"""Start a job's rollout workers and learners as Ray actors, and end them."""
+"""A job's rollout workers and learners as Ray actors, behind the interfaces of local ones."""
 
+import math
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from operator import methodcaller
+from pathlib import Path
+from typing import Any, cast
 
-from rlfuse.train._placement import Seats
-from rlfuse.train._records import Job
-from rlfuse.train._remote._actor import ActorLostError
-from rlfuse.train._remote._learners import LearnerGroup
-from rlfuse.train._remote._workers import WorkerPool
+from rlfuse.rollout import RolloutWorker, Weights
+from rlfuse.train._cluster import Placement, Placements, ray_cluster, reserve
+from rlfuse.train._job import ActorLostError, Actors, Job, Learner, Update
+from rlfuse.train._remote import (
+    START_SECONDS,
+    RemoteActor,
+    RemoteCall,
+    Rendezvous,
+    fetch,
+    finish,
+    outcomes,
+)
 
-
-@dataclass(frozen=True)
-class Team:
-    workers: WorkerPool
-    learners: LearnerGroup
-
-    def peak_memory(self) -> dict[str, float]:
-        """The most that any one process of each role has held, in GiB."""
-        peaks = {}
-        for role, side in (("worker", self.workers), ("learner", self.learners)):
-            peaks[f"memory/{role}"] = max(actor.peak.host for actor in side.actors)
-            peaks[f"memory/{role}_gpu"] = max(actor.peak.gpu for actor in side.actors)
-        return {name: size / 2**30 for name, size in peaks.items() if size}
+_CLOSE_SECONDS = 10.0
 
 
 @contextmanager
-def start_workers(job: Job[Any, Any], seats: Seats) -> Iterator[WorkerPool]:
+def on_ray(
+    job: Job[Any, Any], say: Callable[[str], None]
+) -> Iterator[Callable[[], AbstractContextManager[Actors]]]:
+    """Hold the job's share of a cluster, and give a function that starts its actors there."""
+    with ray_cluster(), reserve(job.layout) as placements:
+        yield partial(_start_actors, job, placements, say)
+
+
+@contextmanager
+def workers_on_ray(job: Job[Any, Any]) -> Iterator[RolloutWorker[Any, Any]]:
     """Rollout workers alone, for evaluation."""
     say = partial(print, file=sys.stderr)
-    with closing(WorkerPool(job, seats.workers, len(seats.workers), say)) as workers:
+    with (
+        ray_cluster(),
+        reserve(replace(job.layout, learners=0, max_staleness=0)) as placements,
+        closing(WorkerPool(job, placements.workers, len(placements.workers), say)) as workers,
+    ):
         with _starting():
             workers.wait_until_started()
         yield workers
 
 
 @contextmanager
-def start_team(job: Job[Any, Any], seats: Seats, say: Callable[[str], None]) -> Iterator[Team]:
+def _start_actors(
+    job: Job[Any, Any], placements: Placements, say: Callable[[str], None]
+) -> Iterator[Actors]:
     """No actor reserves a core. Those that compute at the same time divide their node's cores."""
-    sampling, learning = len(seats.workers), len(seats.learners)
+    sampling, learning = len(placements.workers), len(placements.learners)
     if job.layout.max_staleness:
         sampling = learning = sampling + learning
-    with closing(WorkerPool(job, seats.workers, sampling, say)) as workers:
-        take_turn = workers.sleep if seats.take_turns else None
-        with closing(LearnerGroup(job, seats.learners, take_turn)) as learners:
+    with closing(WorkerPool(job, placements.workers, sampling, say)) as workers:
+        take_turn = workers.sleep if placements.take_turns else None
+        with closing(LearnerGroup(job, placements.learners, take_turn)) as learners:
             with _starting():
-                if seats.take_turns:  # the samplers size their caches on empty GPUs
+                if take_turn:  # the samplers size their caches on empty GPUs
                     workers.wait_until_started()
                     workers.sleep()
                 learners.start(learning)
                 workers.wait_until_started()
-            yield Team(workers, learners)
+            yield Actors(
+                workers=workers,
+                learner=cast(Learner[Any], learners),
+                on_learners=learners.apply,
+                health=partial(_health, workers, learners),
+            )
+
+
+def _health(workers: "WorkerPool", learners: "LearnerGroup") -> dict[str, float]:
+    """Memory is the most that any one process of each role has held, in GiB."""
+    peaks = {}
+    for role, side in (("worker", workers), ("learner", learners)):
+        peaks[f"memory/{role}"] = max(actor.peak.host for actor in side.actors)
+        peaks[f"memory/{role}_gpu"] = max(actor.peak.gpu for actor in side.actors)
+    memory = {name: size / 2**30 for name, size in peaks.items() if size}
+    return {**memory, "restarts": workers.replaced}
 
 
 @contextmanager
@@ -63,3 +91,175 @@ def _starting() -> Iterator[None]:
         yield
     except ActorLostError as error:
         raise ChildProcessError(f"{error}, while starting") from error
+
+
+class WorkerPool:
+    """Many rollout workers as one. One that is lost is replaced, and its requests are redone."""
+
+    def __init__(
+        self,
+        job: Job[Any, Any],
+        placements: Sequence[Placement],
+        peers: int,
+        say: Callable[[str], None],
+    ) -> None:
+        self._make, self._config = job.make_worker, job.config.train
+        self._peers, self._say = peers, say
+        self._weights: Weights = None
+        self._asleep = self._closed = False
+        self.replaced = 0
+        self.actors = [
+            RemoteActor("Worker", n, placement) for n, placement in enumerate(placements)
+        ]
+        self._starting = [actor.start(self._make, peers) for actor in self.actors]
+
+    def wait_until_started(self) -> None:
+        finish(self._starting, max(self._config.timeout, START_SECONDS))
+
+    def rollout(self, requests: Sequence[Any]) -> list[Any]:
+        if self._asleep:
+            self.load_weights(self._weights)
+        size = max(math.ceil(len(requests) / len(self.actors)), 1)
+        shares = [requests[start : start + size] for start in range(0, len(requests), size)]
+        results = self._each(_rollout, {n: (share,) for n, share in enumerate(shares)})
+        return [result for n in range(len(shares)) for result in results[n]]
+
+    def load_weights(self, weights: Weights) -> None:
+        self._weights, self._asleep = weights, False
+        self._each(_load_weights, dict.fromkeys(range(len(self.actors)), (weights,)))
+
+    def sleep(self) -> None:
+        if not (self._asleep or self._closed):
+            self._each(methodcaller("sleep"), dict.fromkeys(range(len(self.actors)), ()))
+            self._asleep = True
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            with suppress(Exception):  # a dead or busy worker's children end with it
+                finish([actor.call(methodcaller("close")) for actor in self.actors], _CLOSE_SECONDS)
+        finally:
+            for actor in self.actors:
+                actor.kill()
+
+    def _each(
+        self, function: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]]
+    ) -> dict[int, Any]:
+        """Call `function` on the workers with these numbers, until each has answered."""
+        results: dict[int, Any] = {}
+        lost: dict[int, ActorLostError] = {}
+        for _ in range(self._config.max_restarts + 1):
+            for number, cause in list(lost.items()):
+                if self._closed:
+                    raise cause
+                self._say(f"Replacing a worker and redoing its tasks: {cause}")
+                try:
+                    self._replace(number)
+                    del lost[number]
+                except ActorLostError as failure:
+                    lost[number] = failure
+            todo = {self.actors[n]: n for n in arguments if n not in results and n not in lost}
+            calls = [actor.call(function, *arguments[n]) for actor, n in todo.items()]
+            for call, error in outcomes(calls, self._config.timeout):
+                try:
+                    if error:
+                        raise error
+                    results[todo[call.actor]] = fetch(call, self._config.timeout)
+                except ActorLostError as failure:
+                    lost[todo[call.actor]] = failure
+            if not lost:
+                return results
+        raise next(iter(lost.values())).after(self._config.max_restarts)
+
+    def _replace(self, number: int) -> None:
+        old = self.actors[number]
+        old.kill()
+        new = self.actors[number] = RemoteActor("Worker", number, old.placement)
+        self.replaced += 1
+        finish([new.start(self._make, self._peers)], max(self._config.timeout, START_SECONDS))
+        if self._weights is not None:
+            finish([new.call(_load_weights, self._weights)], self._config.timeout)
+
+
+def _rollout(worker: RolloutWorker[Any, Any], requests: Sequence[Any]) -> list[Any]:
+    return worker.rollout(requests)
+
+
+def _load_weights(worker: RolloutWorker[Any, Any], weights: Weights) -> None:
+    worker.load_weights(weights)
+
+
+class LearnerGroup:
+    """The ranks of a learner as one. Any call raises `ActorLostError` if a rank is lost.
+
+    `take_turn` is given where the samplers share the learners' GPUs, and puts them to sleep.
+    """
+
+    def __init__(
+        self,
+        job: Job[Any, Any],
+        placements: Sequence[Placement],
+        take_turn: Callable[[], None] | None,
+    ) -> None:
+        self._make, self._timeout = job.make_learner, job.config.train.timeout
+        self._take_turn = take_turn
+        self._usable = True
+        self.actors = [
+            RemoteActor("Learner", rank, placement) for rank, placement in enumerate(placements)
+        ]
+
+    def start(self, peers: int) -> None:
+        size, patience = len(self.actors), max(self._timeout, START_SECONDS)
+        groups: list[Rendezvous | None] = [None]
+        if size > 1:
+            address = self.actors[0].listen()
+            groups = [
+                Rendezvous(address=address, rank=rank, size=size, timeout=patience)
+                for rank in range(size)
+            ]
+        pairs = zip(self.actors, groups, strict=True)
+        finish([actor.start(self._make, peers, group) for actor, group in pairs], patience)
+
+    def update(self, experience: Sequence[Any]) -> Update:
+        # `weights` comes next, so the learners stay awake.
+        update: Update = fetch(self._call(_update, experience), self._timeout)
+        return update
+
+    def weights(self) -> Weights:
+        """Return a reference, so that the weights never pass through the driver."""
+        return self.apply(methodcaller("weights"))
+
+    def save(self, folder: Path) -> None:
+        self.apply(methodcaller("save", folder))
+
+    def apply(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call `function(learner, *args)` on each rank, for a reference to the first's result."""
+        result = self._call(function, *args).result
+        if self._take_turn:
+            self._call(methodcaller("sleep"))
+        return result
+
+    def close(self) -> None:
+        for actor in self.actors:
+            actor.kill()
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> RemoteCall:
+        if not self._usable:
+            raise ActorLostError("the learners didn't finish their last call")
+        if self._take_turn:
+            self._take_turn()
+        calls = [actor.call(function, *args) for actor in self.actors]
+        try:
+            finish(calls, self._timeout)
+        except Exception:
+            # After one rank's failure the others may be inside a collective, which the next
+            # call's would be matched with. A lone learner that has answered can go on.
+            self._usable = len(calls) == 1 and calls[0].has_ended()
+            raise
+        return calls[0]
+
+
+def _update(learner: Learner[Any], experience: Sequence[Any]) -> Update:
+    return learner.update(experience)

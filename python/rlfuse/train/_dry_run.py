@@ -8,17 +8,15 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from rlfuse.config import LanguageConfig
-from rlfuse.train._layout import Arrangement, Layout, Node, Spot, arrange
-from rlfuse.train._placement import survey
-from rlfuse.train._records import Job
-
-if TYPE_CHECKING:
-    from rlfuse.train._language._memory import Estimate
+from rlfuse.train._cluster import ray_cluster, survey
+from rlfuse.train._job import ActorLayout, Job
+from rlfuse.train._memory import Estimate, estimate
+from rlfuse.train._placement import Arrangement, Location, Node, arrange
 
 _GIB = 2**30
 
@@ -38,7 +36,7 @@ def describe(job: Job[Any, Any], gpus: str | None = None, gpu_memory: float | No
     return "\n".join(lines)
 
 
-def _cluster(layout: Layout, gpus: str | None) -> tuple[list[Node], str, float | None]:
+def _cluster(layout: ActorLayout, gpus: str | None) -> tuple[list[Node], str, float | None]:
     """Return the nodes, what to call them, and the bytes of a GPU if they are known."""
     if gpus is not None:
         match = re.fullmatch(r"(?:([1-9][0-9]{0,3})x)?([0-9]{1,3})", gpus)
@@ -48,8 +46,6 @@ def _cluster(layout: Layout, gpus: str | None) -> tuple[list[Node], str, float |
         where = f"{_many(count, 'node')} with {_many(each, 'GPU')}" + " each" * (count > 1)
         return [Node(cpus=1, gpus=each)] * count, where, None
     if os.environ.get("RAY_ADDRESS") or ("ray" in sys.modules and _is_connected()):
-        from rlfuse.train._cluster import ray_cluster
-
         with ray_cluster():
             nodes = list(survey(layout).values())
         return nodes, f"the Ray cluster's {_many(len(nodes), 'node')}", None
@@ -65,13 +61,13 @@ def _is_connected() -> bool:
     return bool(ray.is_initialized())
 
 
-def _placement(layout: Layout, arrangement: Arrangement) -> Iterator[str]:
+def _placement(layout: ActorLayout, arrangement: Arrangement) -> Iterator[str]:
     roles = {"learner": arrangement.learners, "worker": arrangement.workers}
-    tenants: dict[int, list[str]] = {}
-    for role, spots in roles.items():
-        for node, group in groupby(sorted(spots, key=lambda x: x.node), lambda x: x.node):
-            tenants.setdefault(node, []).append(_tenants(role, list(group)))
-    for text, alike in groupby(sorted(tenants), lambda node: "; ".join(tenants[node])):
+    actors: dict[int, list[str]] = {}
+    for role, locations in roles.items():
+        for node, group in groupby(sorted(locations, key=lambda x: x.node), lambda x: x.node):
+            actors.setdefault(node, []).append(_actors(role, list(group)))
+    for text, alike in groupby(sorted(actors), lambda node: "; ".join(actors[node])):
         yield f"  {_numbered('node', list(alike))}: {text}"
     if arrangement.take_turns:
         yield "  Workers and learners share GPUs and take turns: one side sleeps in host memory."
@@ -79,17 +75,19 @@ def _placement(layout: Layout, arrangement: Arrangement) -> Iterator[str]:
         yield "  Workers sample while the learners learn."
 
 
-def _tenants(role: str, spots: Sequence[Spot]) -> str:
-    gpus = sorted({gpu for spot in spots for gpu in spot.gpus})
-    each = f", {len(spots[0].gpus)} each" if len(spots) > 1 and len(spots[0].gpus) > 1 else ""
-    return f"{_many(len(spots), role)} on {_numbered('GPU', gpus) if gpus else 'the CPU'}{each}"
+def _actors(role: str, locations: Sequence[Location]) -> str:
+    gpus = sorted({gpu for location in locations for gpu in location.gpus})
+    each = (
+        f", {len(locations[0].gpus)} each"
+        if len(locations) > 1 and len(locations[0].gpus) > 1
+        else ""
+    )
+    return f"{_many(len(locations), role)} on {_numbered('GPU', gpus) if gpus else 'the CPU'}{each}"
 
 
 def _memory(
     config: LanguageConfig, arrangement: Arrangement, capacity: float | None
 ) -> Iterator[str]:
-    from rlfuse.train._language._memory import estimate
-
     sizes, on_gpu = estimate(config), bool(arrangement.learners[0].gpus)
     yield (
         f"Estimated memory for {sizes.parameters:,} parameters ({sizes.trained:,} trained) in "
@@ -120,7 +118,7 @@ def _memory(
         yield from ("", *_verdict(config, sizes, peak, capacity))
 
 
-def _sampler(config: LanguageConfig, sizes: "Estimate", capacity: float | None) -> dict[str, int]:
+def _sampler(config: LanguageConfig, sizes: Estimate, capacity: float | None) -> dict[str, int]:
     rows, cache = sizes.sampled_rows, sizes.sampled_rows * sizes.cache_per_row
     if capacity and (share := config.rollout.gpu_memory_utilization):  # vLLM takes all of it
         cache = max(int(share * capacity) - sizes.sampler_weights, 0)
@@ -129,7 +127,7 @@ def _sampler(config: LanguageConfig, sizes: "Estimate", capacity: float | None) 
 
 
 def _verdict(
-    config: LanguageConfig, sizes: "Estimate", peak: int, capacity: float | None
+    config: LanguageConfig, sizes: Estimate, peak: int, capacity: float | None
 ) -> Iterator[str]:
     fullest = f"The fullest GPU holds about {_size(peak)}"
     if capacity is None:

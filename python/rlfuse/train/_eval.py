@@ -8,22 +8,29 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rlfuse.config import EvalSection, EvalSettings, build_config, build_from, read_settings
+from rlfuse._user_code import is_spec
+from rlfuse.config import (
+    FLASH,
+    EvalSection,
+    build_config,
+    eval_options,
+    read_settings,
+)
 from rlfuse.rollout import RolloutWorker
-from rlfuse.train._kinds import build_job
-from rlfuse.train._metrics import for_json
-from rlfuse.train._records import Attempt, Job, Summary
-from rlfuse.train._reports._display import Display
-from rlfuse.train._reports._text import is_language, score
+from rlfuse.train._job import AttemptSummary, Job, Summary, build_job, for_json
+from rlfuse.train._reports._display import Display, is_language, score
 from rlfuse.train._run_folder import read_facts
 
 FORMAT_VERSION = 1
 _ROUNDING = 1e-9  # weighted rewards that should add up to the threshold may fall just short
+# The top-p of a run that replayed it may be turned off.
+_NOT_INHERITED = ("log.", "rollout.replay_support", "rollout.placement")
 _TRAINING_ONLY = re.compile(
     r"train\.(?!val_episodes|timeout|max_restarts)|log\.|run\.dir|rollout\.replay_support"
 )
@@ -56,7 +63,7 @@ def run_eval(target: str, words: Sequence[str]) -> None:
 def read_eval(target: str, words: Sequence[str]) -> tuple[Any, EvalSection]:
     """Return the config whose validation to run, and the `eval` keys."""
     own = [word for word in words if word.startswith("eval.")]
-    options: EvalSection = build_from(EvalSettings, own).eval
+    options = eval_options(own)
     output = Path(options.output).expanduser() if options.output else None
     if output and (output.is_dir() or not output.parent.is_dir()):
         raise ValueError(f"eval.output must name a file in a folder that exists, got {output}")
@@ -80,10 +87,20 @@ def read_eval(target: str, words: Sequence[str]) -> tuple[Any, EvalSection]:
 
 
 def _run_settings(folder: Path) -> dict[str, Any]:
+    """Return what a run's validation depends on, less what this machine lacks."""
     saved = read_settings(folder / "config.yaml")
-    # A tracker that the run used needn't be installed, and its top-p may be turned off.
-    dropped = ("log.", "rollout.replay_support")
-    kept = {key: value for key, value in saved.items() if not key.startswith(dropped)}
+    unneeded = list(_NOT_INHERITED)
+    if find_spec("vllm") is None:
+        unneeded += ["rollout.engine", "rollout.tensor_parallel_size", "rollout.gpu_memory"]
+    if saved.get("model.attention") == FLASH and find_spec("flash_attn") is None:
+        unneeded.append("model.attention")
+    if any(is_spec(str(saved.get(f"algorithm.{key}"))) for key in ("objective", "advantage")):
+        unneeded.append("algorithm.")  # the user's files serve training only
+    kept = {
+        key: value
+        for key, value in saved.items()
+        if not key.startswith(tuple(unneeded)) or key == "algorithm.num_generations"
+    }
     return {**kept, "model.path": str(folder / "model")}
 
 
@@ -121,7 +138,7 @@ def evaluate(
     return Evaluation(greedy=greedy, sampled=sampled, threshold=threshold, pass_at=pass_at)
 
 
-def pass_at_k(attempts: Sequence[Attempt], k: int, threshold: float) -> float:
+def pass_at_k(attempts: Sequence[AttemptSummary], k: int, threshold: float) -> float:
     """The mean over tasks of `1 - C(failures, k) / C(attempts, k)`; a missing reward fails.
 
     That is the chance that k of a task's attempts, drawn without replacement, hold a pass.
@@ -140,17 +157,10 @@ def pass_at_k(attempts: Sequence[Attempt], k: int, threshold: float) -> float:
 
 @contextmanager
 def _workers(job: Job[Any, Any]) -> Iterator[RolloutWorker[Any, Any]]:
-    from rlfuse.train._actors import start_workers
-    from rlfuse.train._cluster import ray_cluster
-    from rlfuse.train._placement import reserve
+    from rlfuse.train._actors import workers_on_ray
 
     logs = Path(tempfile.mkdtemp(prefix="rlfuse-eval-"))
-    with (
-        job.services(logs),
-        ray_cluster(),
-        reserve(replace(job.layout, learners=0, max_staleness=0)) as seats,
-        start_workers(job, seats) as workers,
-    ):
+    with job.services(logs), workers_on_ray(job) as workers:
         yield workers
     shutil.rmtree(logs)  # kept after an error, whose message may point there
 

@@ -1,125 +1,122 @@
-"""Hold a Ray cluster's GPUs for a job, and seat its learners and rollout workers."""
+"""Decide which node and GPUs each learner and rollout worker gets. Nothing here touches Ray."""
 
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
 
-from rlfuse.train._layout import WEIGHTLESS, Layout, Node, Spot, arrange
-
-_SETTLE_SECONDS = 3.0  # Ray reports a job's GPUs as free a moment after it ends
-_RESERVE_SECONDS = 120.0  # with the start of a Python process on each node
+from rlfuse.train._job import ActorLayout
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seat:
-    """Where one actor goes. An actor that replaces it takes the same seat."""
+class Node:
+    cpus: float
+    gpus: int
 
-    options: Mapping[str, Any]  # for `ActorClass.options`
-    environment: Mapping[str, str] = field(default_factory=dict)  # set before it touches a GPU
-    device: str = "cpu"
+
+@dataclass(frozen=True)
+class Location:
+    node: int
+    gpus: tuple[int, ...] = ()  # counted from 0 among those that the job takes on the node
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seats:
-    learners: list[Seat]
-    workers: list[Seat]
-    take_turns: bool  # they share GPUs, so each side sleeps while the other works
+class Arrangement:
+    learners: list[Location]
+    workers: list[Location]
+
+    @property
+    def take_turns(self) -> bool:
+        return bool(_gpus_of(self.learners) & _gpus_of(self.workers))
+
+    def gpus_on(self, node: int) -> int:
+        return sum(where == node for where, _ in _gpus_of([*self.learners, *self.workers]))
 
 
-@contextmanager
-def reserve(layout: Layout) -> Iterator[Seats]:
-    """Hold the connected Ray cluster's resources for `layout`, which may have no learners.
-
-    The actors themselves ask Ray for no GPUs. It can't give one actor parts of several GPUs, as
-    a tensor-parallel worker beside learners needs, and a replacement has no release to wait for.
-    """
-    nodes = survey(layout)
-    arrangement = arrange(layout, list(nodes.values()))
-    node_ids = list(nodes)
-    counts = {node_id: arrangement.gpus_on(index) for index, node_id in enumerate(node_ids)}
-    with _hold({node_id: count for node_id, count in counts.items() if count}) as gpu_ids:
-
-        def seats(spots: Sequence[Spot]) -> list[Seat]:
-            homes = [(node_ids[spot.node], spot.gpus) for spot in spots]
-            return [_seat(home, [gpu_ids[home][gpu] for gpu in gpus]) for home, gpus in homes]
-
-        yield Seats(
-            learners=seats(arrangement.learners),
-            workers=seats(arrangement.workers),
-            take_turns=arrangement.take_turns,
-        )
+def arrange(layout: ActorLayout, nodes: Sequence[Node]) -> Arrangement:
+    """Earlier nodes fill first, and learners come before workers."""
+    on_cpus = _spread(layout.learners + layout.workers, nodes)
+    learners, workers = on_cpus[: layout.learners], on_cpus[layout.learners :]
+    gpus = [node.gpus for node in nodes]
+    if any(gpus):
+        on_gpus = _on_gpus(layout, gpus)
+        learners, workers = on_gpus.learners or learners, on_gpus.workers or workers
+    elif layout.placement != "auto":
+        raise ValueError(f"rollout.placement={layout.placement} needs GPUs, and there are none")
+    return Arrangement(learners=learners, workers=workers)
 
 
-def survey(layout: Layout) -> dict[str, Node]:
-    """Return the connected cluster's nodes by id, ours first, with the GPUs that are free."""
-    import ray
-
-    here = ray.get_runtime_context().get_node_id()
-    alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-    wanted = layout.workers * layout.worker_gpus + layout.learners * layout.learner_gpus
-    total = int(sum(resources.get("GPU", 0) for resources in alive.values()))
-    free = _free_gpus(total) if wanted and total else {}
-    if wanted and total and not any(free.values()):
-        raise ValueError(f"other jobs hold all of the Ray cluster's GPUs, which number {total}")
-    return {
-        node_id: Node(cpus=alive[node_id].get("CPU", 0), gpus=free.get(node_id, 0))
-        for node_id in sorted(alive, key=lambda node_id: (node_id != here, node_id))
-    }
+def _spread(count: int, nodes: Sequence[Node]) -> list[Location]:
+    """Share actors out by cores. A node that offers none, as a head node often does, gets none."""
+    load = {index: 0 for index, node in enumerate(nodes) if node.cpus} or {0: 0}
+    locations = []
+    for _ in range(count):
+        node = min(load, key=lambda index: load[index] / (nodes[index].cpus or 1))
+        load[node] += 1
+        locations.append(Location(node))
+    return locations
 
 
-def _free_gpus(total: int) -> dict[str, int]:
-    from ray._private.state import available_resources_per_node
+def _on_gpus(layout: ActorLayout, gpus: Sequence[int]) -> Arrangement:
+    """Arrange the actors that ask for GPUs, given each node's number."""
+    learners = layout.learners if layout.learner_gpus else 0
+    workers, size = (layout.workers, layout.worker_gpus) if layout.worker_gpus else (0, 1)
+    if learners > sum(gpus):
+        raise ValueError(f"train.learners={learners} needs a GPU for each, and {_supply(gpus)}")
 
-    deadline = time.monotonic() + _SETTLE_SECONDS
-    while True:
-        nodes = available_resources_per_node()
-        free = {node_id: int(resources.get("GPU", 0)) for node_id, resources in nodes.items()}
-        if sum(free.values()) >= total or time.monotonic() > deadline:
-            return free
-        time.sleep(0.1)
+    shared = _blocks(gpus, size)[:workers]
+    fit_apart = min(len(shared), (sum(gpus) - learners) // size)
+    separate = layout.placement == "separate" or layout.max_staleness > 0
+    separate |= layout.placement == "auto" and fit_apart == workers
+    fit = fit_apart if separate else len(shared)
+    if fit < (min(workers, 1) if layout.stack_workers else workers):
+        raise ValueError(_no_room(layout, gpus, separate))
 
-
-@contextmanager
-def _hold(counts: Mapping[str, int]) -> Iterator[dict[str, list[str]]]:
-    """Keep so many of each node's GPUs from other jobs, and give their ids."""
-    import ray
-    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-
-    if not counts:
-        yield {}
-        return
-    group = ray.util.placement_group(
-        [{"GPU": count} for count in counts.values()],
-        bundle_label_selector=[{"ray.io/node-id": node_id} for node_id in counts],
-    )
-    try:
-        ask = ray.remote(lambda: [str(gpu) for gpu in ray.get_gpu_ids()])
-        answers = [
-            ask.options(
-                num_cpus=0,
-                num_gpus=count,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
-            ).remote()
-            for bundle, count in enumerate(counts.values())
-        ]
-        try:
-            gpu_ids = ray.get(answers, timeout=_RESERVE_SECONDS)
-        except ray.exceptions.GetTimeoutError:
-            raise ValueError("Ray didn't hand over its free GPUs; did another job start?") from None
-        yield dict(zip(counts, gpu_ids, strict=True))
-    finally:
-        ray.util.remove_placement_group(group)
+    if separate:
+        for_learners, for_workers = _apart(gpus, learners, fit, size)
+    else:
+        for_learners, for_workers = _blocks(gpus, 1)[:learners], shared
+    return Arrangement(learners=for_learners, workers=list(islice(cycle(for_workers), workers)))
 
 
-def _seat(node_id: str, gpu_ids: Sequence[str]) -> Seat:
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+def _apart(
+    gpus: Sequence[int], learners: int, workers: int, size: int
+) -> tuple[list[Location], list[Location]]:
+    """Give learners the earliest GPUs that leave whole blocks for the workers."""
+    taken = [0] * len(gpus)
+    spare_blocks = len(_blocks(gpus, size)) - workers
+    for node, count in enumerate(gpus):
+        room = min(count, count % size + spare_blocks * size)
+        taken[node] = min(room, learners - sum(taken))
+        spare_blocks -= count // size - (count - taken[node]) // size
+    return _blocks(taken, 1), _blocks(gpus, size, after=taken)[:workers]
 
-    # If the node dies, an actor without GPUs can go to another.
-    strategy = NodeAffinitySchedulingStrategy(node_id, soft=not gpu_ids)
-    options = {**WEIGHTLESS, "scheduling_strategy": strategy}
-    if not gpu_ids:
-        return Seat(options=options)
-    environment = {"CUDA_VISIBLE_DEVICES": ",".join(gpu_ids)}
-    return Seat(options=options, environment=environment, device="cuda")
+
+def _blocks(gpus: Sequence[int], size: int, after: Sequence[int] = ()) -> list[Location]:
+    """Cut each node's GPUs, less its first `after`, into runs of `size`."""
+    return [
+        Location(node, tuple(range(first, first + size)))
+        for node, count in enumerate(gpus)
+        for first in range(after[node] if after else 0, count - size + 1, size)
+    ]
+
+
+def _gpus_of(locations: Sequence[Location]) -> set[tuple[int, int]]:
+    return {(location.node, gpu) for location in locations for gpu in location.gpus}
+
+
+def _no_room(layout: ActorLayout, gpus: Sequence[int], separate: bool) -> str:
+    need = f"rollout.workers={layout.workers} needs "
+    if layout.worker_gpus > 1:
+        need += f"rollout.tensor_parallel_size={layout.worker_gpus} GPUs of one node for each"
+    else:
+        need += "a GPU" if layout.stack_workers else "a GPU for each"
+    if separate and layout.learners:
+        why = "train.max_staleness" if layout.max_staleness else "rollout.placement"
+        need += f", which {why} keeps apart from those of train.learners={layout.learners}"
+    return f"{need}, and {_supply(gpus)}"
+
+
+def _supply(gpus: Sequence[int]) -> str:
+    counts = [count for count in gpus if count]
+    nodes = f" on {len(counts)} nodes, at most {max(counts)} on one" if len(counts) > 1 else ""
+    return f"the free GPUs number {sum(counts)}{nodes}"

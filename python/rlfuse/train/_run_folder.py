@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -13,42 +12,44 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 from rlfuse.config import (
+    GIVEN_FILE,
+    RESOLVED_FILE,
+    Config,
     ConfigSource,
     Schema,
-    Settings,
     build_config,
     config_yaml,
+    parse_config,
+    read_resolved,
     read_settings,
     schema_for,
+    values_of,
+    without_unused,
 )
-from rlfuse.train._checkpoints import saved_step
-from rlfuse.train._metrics import step_metrics
-from rlfuse.train._records import Learner, Step, Summary
-from rlfuse.train._state_file import PARTIAL, check_version, flush, replacing
+from rlfuse.train._checkpoint import PARTIAL, check_version, flush, replacing, saved_step
+from rlfuse.train._job import Learner, Step, Summary
 
 FORMAT_VERSION = 1
 
 _LOCK = ".lock"
-# Keys whose default is for new runs only, with what a run did whose config.yaml lacks them.
+# Keys whose default is for new runs only, with what a run did that doesn't record them.
 _LATER_KEYS = {"train.sample_below": None}
 
 
 def run_config(source: ConfigSource) -> Any:
     """Build a config to train with. A run that resumes keeps the defaults that it began with."""
     settings = read_settings(source)
-    config = build_config(settings)
-    if config.run.dir is None:
-        return config
-    path = Path(config.run.dir).expanduser()
-    if not (os.path.isfile(path / "run.json") and _has_begun(path)):
-        return config
-    read_facts(path)  # a later format is refused as such
-    saved, keys = _saved_settings(path), Schema(type(config)).keys
-    kept = {key: saved[key] for key in _LATER_KEYS if key in saved and key in keys}
-    return build_config(kept | settings)
+    folder = parse_config(settings).run.dir
+    path = Path(folder).expanduser() if folder else None
+    if path and os.path.isfile(path / "run.json") and _has_begun(path):
+        read_facts(path)  # a later format is refused as such
+        saved, keys = _saved_settings(path), schema_for(settings).keys
+        kept = {key: saved[key] for key in _LATER_KEYS if key in saved and key in keys}
+        settings = kept | without_unused(settings, saved)
+    return build_config(settings)
 
 
-def check_usable(config: Settings) -> None:
+def check_usable(config: Config) -> None:
     """Raise unless `run.dir` can take a new run, or holds one that no one is writing to."""
     folder = config.run.dir
     path = Path(folder or "runs").expanduser().absolute()
@@ -76,7 +77,7 @@ def read_facts(path: Path) -> dict[str, Any]:
 class RunFolder:
     """Holds the folder's lock, which the system releases however the process ends."""
 
-    def __init__(self, config: Settings, objects: Sequence[str] = ()) -> None:
+    def __init__(self, config: Config, objects: Sequence[str] = ()) -> None:
         check_usable(config)
         self.path = Path(config.run.dir).expanduser() if config.run.dir else _new_folder()
         self.path.mkdir(parents=True, exist_ok=True)
@@ -114,7 +115,7 @@ class RunFolder:
         self.last_step = done
 
     def step(self, step: Step) -> None:
-        line = json.dumps(step_metrics(step), allow_nan=False, default=float)
+        line = json.dumps(step.metrics(), allow_nan=False, default=float)
         with self._metrics.open("a") as file:
             file.write(line + "\n")
         self.last_step = step.number
@@ -134,7 +135,7 @@ class RunFolder:
         self._note(model_step=self._steps, val_reward_after=validation.reward)
         shutil.rmtree(old, ignore_errors=True)
 
-    def _open(self, config: Settings, objects: Sequence[str]) -> None:
+    def _open(self, config: Config, objects: Sequence[str]) -> None:
         self._facts: dict[str, Any] = {"format_version": FORMAT_VERSION}
         if _has_begun(self.path):
             self._facts = read_facts(self.path)
@@ -144,20 +145,22 @@ class RunFolder:
         for leftover in self.path.glob(f"*{PARTIAL}"):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
         self._note(objects=list(objects))
-        with replacing(self.path / "config.yaml") as partial:
-            # Without the folder, the file can start another run.
-            partial.write_text(config_yaml(config, {"run.dir": None}), encoding="utf-8")
+        # In this order, as a config.yaml alone counts as resolved.
+        for name, keys in ((RESOLVED_FILE, config), (GIVEN_FILE, config.given)):
+            with replacing(self.path / name) as partial:
+                # Without the folder, the file can start another run.
+                partial.write_text(config_yaml(keys, {"run.dir": None}), encoding="utf-8")
 
-    def _check_resumable(self, config: Settings, objects: Sequence[str]) -> None:
+    def _check_resumable(self, config: Config, objects: Sequence[str]) -> None:
         if (given := self._facts.get("objects", list(objects))) != list(objects):
             raise ValueError(
                 f"run.dir: {self.path} already holds a run that was given {given} in Python, not "
                 f"{list(objects)}; pass the same to resume it, or choose a new folder"
             )
-        stored = build_config(_saved_settings(self.path))
-        old, new, keys = _by_key(stored), _by_key(config), Schema(type(config)).keys
-        for key, value in new.items():
-            if old.get(key) != value and not keys[key].metadata["free"]:
+        stored = parse_config(_saved_settings(self.path))
+        old, keys = values_of(stored), Schema.of(type(config)).keys
+        for key, value in values_of(config).items():
+            if old.get(key) != value and not keys[key].free:
                 raise ValueError(
                     f"run.dir: {self.path} already holds a run with {key}={old.get(key)!r}, not "
                     f"{value!r}; repeat its settings to resume it, or choose a new folder"
@@ -187,14 +190,10 @@ def _has_begun(path: Path) -> bool:
 
 
 def _saved_settings(path: Path) -> dict[str, Any]:
-    saved = read_settings(path / "config.yaml")
-    keys = Schema(schema_for(saved)).keys
+    """Return every key as the run used it."""
+    saved = read_resolved(path)
+    keys = schema_for(saved).keys
     return {key: value for key, value in _LATER_KEYS.items() if key in keys} | saved
-
-
-def _by_key(config: Any) -> dict[str, Any]:
-    sections = asdict(config).items()
-    return {f"{name}.{key}": value for name, section in sections for key, value in section.items()}
 
 
 def _lock(path: Path) -> BaseFileLock:

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from matplotlib.image import imread
 
 from rlfuse.cli import main
-from rlfuse.train._reports._history import read_history
-from rlfuse.train._reports._plot import draw
+from rlfuse.train._reports._plot import draw, read_history
 
 
 def write_run(name, rewards, tail="", **last):

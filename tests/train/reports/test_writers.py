@@ -6,9 +6,8 @@ from math import nan
 import pytest
 
 from rlfuse.config import build_config
-from rlfuse.train._records import Attempt
-from rlfuse.train._reports._samples import MAX_CHARACTERS
-from rlfuse.train._reports._writers import open_writers
+from rlfuse.train._job import AttemptSummary
+from rlfuse.train._reports._writers import MAX_CHARACTERS, open_writers
 from support.reports import step, summary
 
 
@@ -37,7 +36,9 @@ def names(folder):
 def test_samples_are_the_first_failure_and_then_each_tasks_best_and_worst(tmp_path):
     rewards = [0.5, 0, 1, 0.5, 0.2, 0.9, 0.3, 0.3]
     attempts = [
-        Attempt(group=n // 4, reward=reward, prompt="Why?", answer=f"a{n}\n===", origin=f"row {n}")
+        AttemptSummary(
+            group=n // 4, reward=reward, prompt="Why?", answer=f"a{n}\n===", origin=f"row {n}"
+        )
         for n, reward in enumerate(rewards)
     ]
     attempts[7] = replace(attempts[7], reward=nan, error="KeyError: 'x'", truncated=True)
@@ -61,7 +62,7 @@ def test_an_episode_reads_turn_by_turn(tmp_path):
         {"role": "assistant", "content": None, "tool_calls": [{"name": "add"}]},
         {"role": "tool", "content": "é\x1b\ud800" + "x" * 10 * MAX_CHARACTERS + "end"},
     ]
-    text = samples_of(tmp_path, [Attempt(group=0, reward=1, transcript=transcript)])
+    text = samples_of(tmp_path, [AttemptSummary(group=0, reward=1, transcript=transcript)])
     assert 'user:\n    2 + 2?\nassistant:\n    [tool_calls] [{"name": "add"}]\ntool:\n' in text
     assert r"é\x1b\ud800" in text
     assert "characters left out" in text

@@ -1,4 +1,4 @@
-"""What a run prints."""
+"""What a run prints, and its attempts and scores in words."""
 
 import math
 import re
@@ -10,16 +10,16 @@ from statistics import fmean
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from rlfuse.train._records import Attempt, Step, Summary
-from rlfuse.train._reports._text import has_text, is_language, outcome, printable, score, shortened
+from rlfuse.train._job import AttemptSummary, Step, Summary
 
 _RECENT_STEPS = 10
-_BARREN_STEPS = 3
+_STEPS_WITHOUT_SIGNAL = 3
 _LINES = 100  # without a terminal, quick steps get about this many lines in all
 _QUIET_SECONDS = 5  # and slower ones a line this often
 _CHARACTERS = 2000
 _NOTE_KINDS = 50
 _NOTES_OF_A_KIND = 3
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Display:
@@ -85,12 +85,12 @@ class Display:
         self.note([*step.rollouts.notes, *step.update.notes])
         self.note(step.validation.notes if step.validation else ())
         self._has_learned |= step.rollouts.metrics.get("reward/equal_groups", 0) < 1
-        if step.number == min(_BARREN_STEPS, self._steps) and not self._has_learned:
-            barren = (
+        if step.number == min(_STEPS_WITHOUT_SIGNAL, self._steps) and not self._has_learned:
+            note = (
                 "so far all answers to a prompt have had the same reward, which leaves "
                 "nothing to learn from. The tasks may be too hard or too easy for this model."
             )
-            self.note([barren])
+            self.note([note])
 
     def close(self) -> None:
         if self._progress.live.is_started:
@@ -124,6 +124,55 @@ class Display:
             self._quiet = 0
 
 
-def _change(pair: tuple[Attempt, Attempt]) -> float:
+def _change(pair: tuple[AttemptSummary, AttemptSummary]) -> float:
     change = abs(pair[1].reward - pair[0].reward)
     return change if math.isfinite(change) else -1
+
+
+def printable(text: str) -> str:
+    """Spell out what a terminal would obey, and what UTF-8 can't hold."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def shortened(text: str, limit: int) -> str:
+    """Keep both ends, as an answer's result comes last."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]} [... {len(text) - 2 * half:,} characters left out ...] {text[-half:]}"
+
+
+def is_language(summary: Summary) -> bool:
+    return "answer/tokens" in summary.metrics
+
+
+def has_text(attempt: AttemptSummary) -> bool:
+    return bool(attempt.prompt or attempt.answer or attempt.transcript)
+
+
+def outcome(attempt: AttemptSummary) -> str:
+    reward = f"reward {attempt.reward:g}" if math.isfinite(attempt.reward) else "no reward"
+    return f"{reward}, cut off" if attempt.truncated else reward
+
+
+def score(summary: Summary) -> str:
+    attempts, mean = summary.attempts, summary.reward
+    rewards = [attempt.reward for attempt in attempts if math.isfinite(attempt.reward)]
+    language = is_language(summary)
+    if not math.isfinite(mean):
+        text = "no reward"
+    elif language and set(rewards) <= {0, 1}:
+        text = f"accuracy {mean:.1%}"
+    else:
+        text = f"mean reward {mean:.3f}"
+    if attempts:
+        tasks = len({attempt.group for attempt in attempts}) if language else len(attempts)
+        text += f" on {tasks} validation {'tasks' if language else 'episodes'}"
+        if tasks < len(attempts):
+            text += f" x {len(attempts) / tasks:g} attempts"
+    remarks = []
+    if truncated := summary.metrics.get("answer/truncated"):
+        remarks.append(f"{truncated:.0%} of answers hit the length limit")
+    if missing := len(attempts) - len(rewards):
+        remarks.append(f"{missing} without a reward")
+    return f"{text} ({'; '.join(remarks)})" if remarks else text

@@ -1,1 +1,0 @@
-"""The keys of verl, and what becomes of each here."""

@@ -1,0 +1,269 @@
+"""Make the job of a language model. The quickest checks come first, and all before any process."""
+
+import copy
+import importlib.util
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from rlfuse import _user_code
+from rlfuse.config import ANSWER_TOKENS, ARITHMETIC, DataSection, LanguageConfig, refuse
+from rlfuse.data import Source, Task, load_splits
+from rlfuse.rewards import RewardFunction
+from rlfuse.rollout import (
+    DIALECTS,
+    EpisodeWorker,
+    Group,
+    Request,
+    Reward,
+    RolloutWorker,
+    Sampler,
+    Sampling,
+    AgentGymServer,
+    SingleTurnWorker,
+    check_engine,
+    context_length,
+    locate_command,
+    locate_model,
+    make_reward,
+    make_sampler,
+    make_interaction,
+    task_number,
+)
+from rlfuse.train._job import ActorLayout, Job, Plan, State, Summary
+from rlfuse.train._learner import PolicyLearner
+from rlfuse.train._plan import Rollout, TaskPlan
+from rlfuse.train._preflight import fitting_tasks
+
+_ARITHMETIC_TOKENS = 12  # a sum's sentence
+_BATCH_RETRIES = 2
+WorkerFactory = Callable[[Sampler], RolloutWorker[Request, Group]]
+
+
+def task_job(
+    config: LanguageConfig,
+    *,
+    train_data: Source | None = None,
+    val_data: Source | None = None,
+    reward: RewardFunction | None = None,
+) -> Job[Request, Group]:
+    """The job of a config's own tasks and reward, or of those given in their place."""
+    train, val = load_splits(config.data, train_data, val_data)
+    if config.has_episodes:
+        return _episode_job(config, train, val, reward)
+    scorer = make_reward(config.reward, train, val, reward)
+    if config.rollout.max_new_tokens is None:
+        sums = train[0].source == val[0].source == ARITHMETIC
+        config.rollout.max_new_tokens = _ARITHMETIC_TOKENS if sums else ANSWER_TOKENS
+
+    train, val, notes = fitting_tasks(config, train, val)
+    worker = partial(_single_turn_worker, data=config.data, reward=scorer)
+    return language_job(config, train, val, worker, reward_source=f"reward {scorer.name}", notes=notes)
+
+
+def _single_turn_worker(
+    sampler: Sampler, *, data: DataSection, reward: Reward
+) -> RolloutWorker[Request, Group]:
+    return SingleTurnWorker(sampler, data, reward)
+
+
+def _episode_job(
+    config: LanguageConfig,
+    train: Sequence[Task],
+    val: Sequence[Task],
+    function: RewardFunction | None,
+) -> Job[Request, Group]:
+    config.rollout.max_new_tokens = config.rollout.max_new_tokens or ANSWER_TOKENS
+    reward = _final_reward(config, train, val, function)
+    for_workers, server = _located(config), None
+    if config.env.name in DIALECTS:
+        for task in chain(val, train):
+            task_number(task, config.env.name)
+        server = AgentGymServer(config.env, config.episode)
+        for_workers.env.url = server.url
+
+    train, val, notes = fitting_tasks(config, train, val)
+    for_workers.episode.max_tokens = _token_limit(config)
+    worker = partial(_episode_worker, config=for_workers, reward=reward)
+    sources = [f"environment {config.env.name}" if config.env.name else "MCP tools"]
+    reward_source = ", ".join(sources + ([f"reward {reward.name}"] if reward else []))
+    turns = f"An answer is an episode of up to {config.episode.max_turns} turns of that length"
+    job = language_job(
+        config, train, val, worker, reward_source=reward_source, notes=[turns, *notes], fallible=True
+    )
+    if server is None:
+        return job
+    return replace(job, services=server.running, plan=_ServerCheckingPlan(job.plan, server.revive))
+
+
+def _final_reward(
+    config: LanguageConfig,
+    train: Sequence[Task],
+    val: Sequence[Task],
+    function: RewardFunction | None,
+) -> Reward | None:
+    """An environment gives its own rewards, so there a final answer is scored only on request."""
+    if config.tools.command or function or config.reward.name or config.reward.parts:
+        return make_reward(config.reward, train, val, function)
+    refuse(config.reward, None, "applies to an environment only with reward.name", prefix="reward.")
+    return None
+
+
+def _episode_worker(
+    sampler: Sampler, *, config: LanguageConfig, reward: Reward | None
+) -> RolloutWorker[Request, Group]:
+    interaction = make_interaction(config.env, config.tools, config.episode)
+    try:
+        return EpisodeWorker(sampler, interaction, config.episode, config.data, reward)
+    except BaseException:
+        interaction.close()
+        raise
+
+
+class _ServerCheckingPlan:
+    """A plan that has the server checked, and revived, before each rollout."""
+
+    def __init__(self, plan: Plan[Request, Group], revive: Callable[[], str | None]) -> None:
+        self._plan, self._revive = plan, revive
+
+    def state_dict(self) -> State:
+        return self._plan.state_dict()
+
+    def load_state_dict(self, state: State) -> None:
+        self._plan.load_state_dict(state)
+
+    def collect(self, rollout: Rollout) -> tuple[list[Group], Summary]:
+        notes: list[str] = []
+        groups, summary = self._plan.collect(partial(self._checked, rollout, notes))
+        metrics = {**summary.metrics, "env/restarts": len(notes)}
+        return groups, replace(summary, metrics=metrics, notes=(*summary.notes, *notes))
+
+    def validate(self, rollout: Rollout, samples: int | None = None) -> Summary:
+        notes: list[str] = []
+        summary = self._plan.validate(partial(self._checked, rollout, notes), samples)
+        return replace(summary, notes=(*summary.notes, *notes))
+
+    def _checked(
+        self, rollout: Rollout, notes: list[str], requests: Sequence[Request]
+    ) -> list[Group]:
+        if note := self._revive():
+            notes.append(note)
+        return rollout(requests)
+
+
+def _located(config: LanguageConfig) -> LanguageConfig:
+    """Return a copy whose files and programs exist, and are named for any working directory."""
+    config = copy.deepcopy(config)
+    env, tools, episode = config.env, config.tools, config.episode
+    if env.name and _user_code.is_spec(env.name):
+        env.name = _checked_spec("env.name", env.name, **env.kwargs)
+        _check_methods(env.name)
+    env.action_parser = _checked_spec("env.action_parser", env.action_parser, "text")
+    tools.format = _checked_spec("tools.format", tools.format, "text")
+    if env.prompt:
+        env.prompt = _checked_spec("env.prompt", env.prompt, messages=None, observation=None)
+    if episode.turn_reward:
+        keywords = dict.fromkeys(["task", "messages", "reward", "done"])
+        episode.turn_reward = _checked_spec("episode.turn_reward", episode.turn_reward, **keywords)
+    if tools.command:
+        if importlib.util.find_spec("mcp") is None:
+            raise ValueError("tools.command needs the MCP SDK: pip install 'rlfuse[agents]'")
+        tools.command = locate_command(tools.command, "tools.command")
+        if missing := [name for name in tools.pass_env if name not in os.environ]:
+            raise ValueError(f"tools.pass_env: {missing[0]} isn't set")
+    return config
+
+
+def _token_limit(config: LanguageConfig) -> int | None:
+    chosen, positions = config.episode.max_tokens, context_length(locate_model(config.model.path))
+    if chosen and positions and chosen > positions:
+        raise ValueError(f"episode.max_tokens={chosen} exceeds the model's {positions} positions")
+    return chosen or positions
+
+
+def _checked_spec(key: str, spec: str, /, *arguments: str, **keywords: Any) -> str:
+    """Check that a user's object can be called like this. A built-in's name passes as it is."""
+    if not _user_code.is_spec(spec):
+        return spec
+    own = _user_code.load(spec, key)
+    if not (key == "env.prompt" and isinstance(own, str)):
+        try:
+            inspect.signature(own).bind(*arguments, **keywords)
+        except TypeError as error:
+            names = ", ".join([*arguments, *(f"{name}=" for name in keywords)])
+            raise ValueError(f"{key}: {spec} must be callable with ({names}): {error}") from None
+    return _user_code.absolute_spec(spec)
+
+
+def _check_methods(spec: str) -> None:
+    own = _user_code.load(spec, "env.name")
+    if inspect.isclass(own) and not (hasattr(own, "reset") and hasattr(own, "step")):
+        raise ValueError(f"env.name: {spec} needs the methods reset(task, seed) and step(action)")
+
+
+def language_job(
+    config: LanguageConfig,
+    train: Sequence[Task],
+    val: Sequence[Task],
+    worker: WorkerFactory,
+    *,
+    reward_source: str,
+    notes: Sequence[str] = (),
+    fallible: bool = False,
+) -> Job[Request, Group]:
+    """`worker` is called in each rollout actor. `reward_source` says where rewards come from.
+
+    A `fallible` worker gets more tries, as one server's death can cost it a whole batch.
+    """
+    rollout = config.rollout
+    rollout.max_new_tokens = rollout.max_new_tokens or ANSWER_TOKENS
+    plan = TaskPlan(
+        train=train,
+        val=val,
+        prompts_per_step=config.train.prompts_per_step,
+        group_size=config.algorithm.num_generations,
+        sampling=Sampling(
+            max_new_tokens=rollout.max_new_tokens,
+            temperature=rollout.temperature,
+            top_k=rollout.top_k,
+            top_p=rollout.top_p,
+            stop=tuple(rollout.stop),
+            with_support=rollout.replay_support,
+        ),
+        truncated=rollout.truncated,
+        rounds=config.algorithm.max_sampling_rounds if config.algorithm.dynamic_sampling else 0,
+        retries=_BATCH_RETRIES if fallible else 0,
+        seed=config.run.seed,
+    )
+    headline = (
+        f"{config.model.path} with {config.algorithm.name.upper()} on {len(train):,} tasks, "
+        f"{reward_source}: {config.train.steps} steps of {plan.prompts_per_step} prompts x "
+        f"{plan.group_size} answers of up to {rollout.max_new_tokens} tokens"
+    )
+    located = replace(config, model=replace(config.model, path=locate_model(config.model.path)))
+    return Job(
+        config=config,
+        description="\n".join([headline, *notes]),
+        plan=plan,
+        make_worker=partial(_make_worker, located, worker),
+        make_learner=partial(PolicyLearner, located),
+        layout=ActorLayout(
+            workers=rollout.workers,
+            learners=config.train.learners,
+            max_staleness=config.train.max_staleness,
+            worker_gpus=rollout.tensor_parallel_size,
+            placement=rollout.placement,
+            stack_workers=rollout.engine != "vllm",  # it sizes its cache by the GPU's free memory
+        ),
+        check=partial(check_engine, rollout),
+    )
+
+
+def _make_worker(
+    config: LanguageConfig, worker: WorkerFactory, *, device: str
+) -> RolloutWorker[Request, Group]:
+    return worker(make_sampler(config.model, config.rollout, device=device))

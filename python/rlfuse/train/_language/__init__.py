@@ -1,1 +1,0 @@
-"""A run that trains a language model on tasks."""

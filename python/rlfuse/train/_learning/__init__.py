@@ -1,1 +1,0 @@
-"""The learner of language models, and its algorithms."""

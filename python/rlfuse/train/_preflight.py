@@ -1,0 +1,105 @@
+"""Check tasks against the model's tokenizer and config, without its weights."""
+
+import math
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from rlfuse.config import LanguageConfig
+from rlfuse.data import Task, select
+from rlfuse.rollout import Prompter, context_length, load_tokenizer, locate_model
+
+_BATCH = 256
+_ADDED_TOKENS = 8  # more than a tokenizer puts around a text
+
+
+@dataclass(frozen=True)
+class _Limit:
+    tokens: float
+    broken: str  # completes "their prompts ..."
+
+
+def fitting_tasks(
+    config: LanguageConfig, train: Sequence[Task], val: Sequence[Task]
+) -> tuple[Sequence[Task], Sequence[Task], list[str]]:
+    """Return the tasks whose prompts suit the model, and what to tell the user of the others."""
+    if config.algorithm.group_key is not None:
+        for task in train:
+            domain_of(task, config.algorithm.group_key)  # raises where the column is absent
+    model_path = locate_model(config.model.path)
+    limit = _limit(config, context_length(model_path))
+    prompter = Prompter(load_tokenizer(model_path), config.data)
+    val, val_notes = _fitting(val, "validation", prompter, limit)
+    train, train_notes = _fitting(train, "training", prompter, limit)
+    return train, val, train_notes + val_notes
+
+
+def domain_of(task: Task, group_key: str) -> str:
+    """Return the task's value in the column `group_key`, where `a.b` looks inside `a`."""
+    columns = {"data_source": task.source, **task.extra}
+    value: Any = columns
+    for part in [group_key] if group_key in columns else group_key.split("."):
+        value = value.get(part) if isinstance(value, Mapping) else None
+    if value is None:
+        raise ValueError(
+            f"algorithm.group_key: {task.origin} has no {group_key!r}; "
+            f"its other columns are {', '.join(columns)}"
+        )
+    return str(value)
+
+
+def _limit(config: LanguageConfig, positions: int | None) -> _Limit:
+    answer, chosen = config.rollout.max_new_tokens or 0, config.data.max_prompt_length
+    room = math.inf if positions is None else positions - answer
+    if chosen is not None and chosen <= room:
+        return _Limit(chosen, f"are longer than data.max_prompt_length={chosen}")
+    return _Limit(
+        room, f"and rollout.max_new_tokens={answer} don't fit the model's {positions} positions"
+    )
+
+
+def _fitting(
+    tasks: Sequence[Task], role: str, prompter: Prompter, limit: _Limit
+) -> tuple[Sequence[Task], list[str]]:
+    lengths = np.fromiter(_lengths(tasks, prompter, limit.tokens), np.int64, len(tasks))
+    over = np.flatnonzero(lengths > limit.tokens)
+    if len(over) == 0:
+        return tasks, []
+    if len(over) == len(tasks):
+        shortest = int(lengths.argmin())
+        raise ValueError(
+            f"{tasks[shortest].origin}: at {lengths[shortest]} tokens this is the shortest of "
+            f"the {role} tasks, so none is left: their prompts {limit.broken}"
+        )
+    first = "; ".join(f"{tasks[int(i)].origin} ({lengths[i]} tokens)" for i in over[:3])
+    note = (
+        f"Left out {len(over):,} of {len(tasks):,} {role} tasks whose prompts {limit.broken}: "
+        f"{first}{'; ...' if len(over) > 3 else ''}"
+    )
+    return select(tasks, np.flatnonzero(lengths <= limit.tokens)), [note]
+
+
+def _lengths(tasks: Sequence[Task], prompter: Prompter, limit: float) -> Iterator[int]:
+    """Yield each prompt's tokens, or an upper bound where that is within `limit`."""
+    rest, known_good = iter(tasks), False
+    while batch := list(islice(rest, _BATCH)):
+        texts = prompter.texts(batch)
+        lengths = [_most_tokens(text) for text in texts]
+        # The first batch is tokenized whole, to find a tokenizer that has no vocabulary.
+        if unsure := [i for i, most in enumerate(lengths) if most > limit or not known_good]:
+            for i, ids in zip(unsure, prompter.tokenize([texts[i] for i in unsure]), strict=True):
+                if not ids:
+                    raise ValueError(f"{batch[i].origin}: the model's tokenizer gives no tokens")
+                lengths[i] = len(ids)
+        known_good = True
+        yield from lengths
+
+
+def _most_tokens(text: str) -> int:
+    """A token covers at least a byte, of the text or of what the tokenizer normalizes it to."""
+    expanded = unicodedata.normalize("NFKD", text)
+    return max(len(text.encode()), len(expanded.encode())) + _ADDED_TOKENS
