@@ -8,13 +8,13 @@ import re
 from pathlib import Path
 
 from rlfuse import cli
-from rlfuse.ops import OBJECTIVES
 from rlfuse.agents._server import Routes
 from rlfuse.config import ALGORITHMS, EvalConfig, GymConfig, LanguageConfig
 from rlfuse.config._keys import Schema
 from rlfuse.config._verl_keys import HONOURED
 from rlfuse.integrations.verl._estimators import ESTIMATORS
 from rlfuse.integrations.verl._losses import LOSSES
+from rlfuse.ops import OBJECTIVES
 
 LISTED = Path(__file__).with_name("public_surface.txt")
 PACKAGE = Path(__file__).parents[1] / "python"

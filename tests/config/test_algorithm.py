@@ -8,14 +8,13 @@ from rlfuse import ops
 from rlfuse.config import (
     ALGORITHMS,
     FLASH,
-    AlgorithmSection,
     ModelSection,
     build_config,
     read_settings,
 )
 from rlfuse.data import Task
-from rlfuse.train import domain_of
 from rlfuse.rollout import _checkpoint
+from rlfuse.train import domain_of
 from support.tiny_models import tiny_model
 
 

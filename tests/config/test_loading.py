@@ -1,16 +1,13 @@
 import re
 import runpy
 import shlex
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlfuse.config import build_config, build_config, config_yaml, read_settings
-from rlfuse.config._keys import key
+from rlfuse.config import build_config, config_yaml, read_settings
 
 ROOT = Path(__file__).parents[2]
 

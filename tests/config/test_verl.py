@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlfuse import cli, train
-from rlfuse.config import _yaml
-from rlfuse.config import schema_for
+from rlfuse.config import _yaml, schema_for
 from rlfuse.config._loading import _flatten, build_config, read_settings
 from rlfuse.config._verl import entry_for
 from rlfuse.config._verl_keys import TABLE, Alias

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +13,6 @@ import torch
 from rlfuse.cli import main
 from rlfuse.config import read_resolved, read_settings
 from rlfuse.train import fit, run_config, run_job
-from dataclasses import replace
 from rlfuse.train._checkpoint import read_state, saved_step, write_state
 from support import own_environment
 from support.in_process import InProcess, make_job

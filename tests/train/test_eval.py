@@ -1,7 +1,7 @@
 import json
 import re
 import sys
-from contextlib import closing, nullcontext
+from contextlib import closing
 from itertools import combinations
 from math import inf, nan
 from pathlib import Path
@@ -148,7 +148,9 @@ def test_a_run_that_replayed_its_top_p_can_be_sampled_without(run):
 
 
 def test_a_run_is_scored_without_what_only_its_own_machine_had(run, monkeypatch):
-    text = RELEASED_CONFIG.replace("{path: gone}", "{attention: flash_attention_2, dtype: bfloat16}")
+    text = RELEASED_CONFIG.replace(
+        "{path: gone}", "{attention: flash_attention_2, dtype: bfloat16}"
+    )
     text = text.replace("workers: 1", "engine: vllm, tensor_parallel_size: 2, placement: shared")
     text = text.replace("name: grpo", "objective: 'gone.py:loss'")
     (run / "config.yaml").write_text(text + "log: {wandb: true}")

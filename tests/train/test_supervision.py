@@ -12,8 +12,7 @@ import ray
 from rlfuse.config import build_config
 from rlfuse.train import _actors, _run
 from rlfuse.train._cluster import Placement, Placements, ray_cluster
-from rlfuse.train._job import AttemptSummary, Job, Summary, Update
-from rlfuse.train._job import ActorLayout
+from rlfuse.train._job import ActorLayout, AttemptSummary, Job, Summary, Update
 from rlfuse.train._run import run_job
 from support.runs import metrics_of
 

@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from rlfuse.agents._link import Address
 from rlfuse.agents._worker import work
 from rlfuse.agents._worker_handle import Launch, WorkerLost
-from rlfuse.train import WEIGHTLESS, ray_cluster
+from rlfuse.train import NO_CORES, ray_cluster
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def ray_workers(*, this_node: bool) -> Iterator[Launch]:
     with ray_cluster():
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         actors = ray.remote(AgentWorker).options(
-            **WEIGHTLESS,  # agents mostly wait, and a reserved CPU could keep the learner out
+            **NO_CORES,  # agents mostly wait, and a reserved CPU could keep the learner out
             scheduling_strategy=here if this_node else "SPREAD",
         )
         yield launch

@@ -36,7 +36,7 @@ class RL(Algorithm):
         from rlfuse.agents._tasks import AgentTasks
         from rlfuse.data import hold_out
         from rlfuse.rollout import context_length, load_tokenizer, locate_model
-        from rlfuse.train import check_usable
+        from rlfuse.train import check_usable, domain_of
 
         if isinstance(self.adapter, MessagesAdapter):
             raise TypeError("RL needs a TrajectoryAdapter, got a MessagesAdapter")
@@ -49,7 +49,9 @@ class RL(Algorithm):
             self._splits = train, val
         if self._config.algorithm.group_key is not None:
             for task in train:
-                self._config.algorithm.domain(task)  # raises where the column is absent
+                domain_of(
+                    task, self._config.algorithm.group_key
+                )  # raises where the column is absent
         check_usable(self._config)
         path = locate_model(self._config.model.path)
         self._context = context_length(path)
@@ -75,7 +77,7 @@ class RL(Algorithm):
         with sessions.serving(self.proxy) as driver:
             worker = partial(PolicyWorker, driver=driver, chat_format=chat_format)
             judge = "rewards from the agent"
-            job = language_job(config, *self._splits, worker, judge=judge, fallible=True)
+            job = language_job(config, *self._splits, worker, reward_source=judge, fallible=True)
             objects = ("agent", "train_data", *(() if val_dataset is None else ("val_data",)))
             return run_job(replace(job, objects=objects))
 

@@ -8,7 +8,7 @@ the sections also serve where the `train` extra isn't installed.
 
 import copy
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from functools import cache, cached_property, reduce
 from types import NoneType

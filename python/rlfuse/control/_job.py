@@ -28,7 +28,7 @@ from rlfuse.control._worker import (
     make_env,
     variants,
 )
-from rlfuse.train import Attempt, Job, Layout, State, Summary
+from rlfuse.train import ActorLayout, AttemptSummary, Job, State, Summary
 
 _Collect = Callable[[Sequence[StepsRequest | ValidationRequest]], list[Any]]
 _STEPS, _START, _NOISE = range(3)  # what a seed is for
@@ -52,7 +52,7 @@ def control_job(config: GymConfig, **objects: Any) -> Job[StepsRequest | Validat
         plan=GymPlan(config),
         make_worker=partial(_make_worker, located, acting),
         make_learner=partial(make_learner, located, spec),
-        layout=Layout(workers=config.rollout.workers, worker_gpus=0, learner_gpus=0),
+        layout=ActorLayout(workers=config.rollout.workers, worker_gpus=0, learner_gpus=0),
     )
 
 
@@ -232,10 +232,10 @@ class GymPlan:
 
     def _attempt(
         self, group: int, variant: int, episode: GymEpisode, seed: int | None = None
-    ) -> Attempt:
+    ) -> AttemptSummary:
         env = self._config.env
         name = f"{env.id} {env.variants[variant]}" if env.variants else str(env.id)
-        return Attempt(
+        return AttemptSummary(
             group=group,
             reward=episode.reward,
             truncated=episode.truncated,

@@ -17,8 +17,4 @@ from rlfuse.train._reports._plot import plot_runs
 from rlfuse.train._run import Result, fit, run_job
 from rlfuse.train._run_folder import check_usable, run_config
 
-Attempt = AttemptSummary
-Layout = ActorLayout
-WEIGHTLESS = NO_CORES
-
 __all__ = ["Result", "fit"]

@@ -16,6 +16,7 @@ from rlfuse.data import Source, Task, load_splits
 from rlfuse.rewards import RewardFunction
 from rlfuse.rollout import (
     DIALECTS,
+    AgentGymServer,
     EpisodeWorker,
     Group,
     Request,
@@ -23,15 +24,14 @@ from rlfuse.rollout import (
     RolloutWorker,
     Sampler,
     Sampling,
-    AgentGymServer,
     SingleTurnWorker,
     check_engine,
     context_length,
     locate_command,
     locate_model,
+    make_interaction,
     make_reward,
     make_sampler,
-    make_interaction,
     task_number,
 )
 from rlfuse.train._job import ActorLayout, Job, Plan, State, Summary
@@ -62,7 +62,9 @@ def task_job(
 
     train, val, notes = fitting_tasks(config, train, val)
     worker = partial(_single_turn_worker, data=config.data, reward=scorer)
-    return language_job(config, train, val, worker, reward_source=f"reward {scorer.name}", notes=notes)
+    return language_job(
+        config, train, val, worker, reward_source=f"reward {scorer.name}", notes=notes
+    )
 
 
 def _single_turn_worker(
@@ -93,7 +95,13 @@ def _episode_job(
     reward_source = ", ".join(sources + ([f"reward {reward.name}"] if reward else []))
     turns = f"An answer is an episode of up to {config.episode.max_turns} turns of that length"
     job = language_job(
-        config, train, val, worker, reward_source=reward_source, notes=[turns, *notes], fallible=True
+        config,
+        train,
+        val,
+        worker,
+        reward_source=reward_source,
+        notes=[turns, *notes],
+        fallible=True,
     )
     if server is None:
         return job
