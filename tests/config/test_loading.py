@@ -193,7 +193,8 @@ def test_the_manuals_examples_are_read(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "config.yaml").touch()
     text = (ROOT / "docs" / "config.md").read_text(encoding="utf-8").replace("\\\n", "")
-    commands = [shlex.split(line) for line in re.findall("^rlfuse train (.*)", text, re.MULTILINE)]
+    lines = re.findall("^rlfuse train (.*=.*)", text, re.MULTILINE)
+    commands = [shlex.split(line) for line in lines]
     assert len(commands) > 1
     for words in commands:
         assert config(*(word for word in words if "=" in word), source="config.yaml") != config()

@@ -100,6 +100,7 @@ def test_a_gymnasium_run_gets_its_validation_again_and_pass_at_k_on_request(run,
     (run / "model").rmdir()
     trained.learner.save(run / "model")
     (run / "config.yaml").write_text(config_yaml(job.config))
+    capsys.readouterr()
 
     assert main(["eval", "run"]) == 0
     assert capsys.readouterr().out.splitlines()[1:] == [
