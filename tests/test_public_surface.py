@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from rlfuse import cli
-from rlfuse.agents._server import Routes
+from rlfuse.agents._proxy._server import Routes
 from rlfuse.config import ALGORITHMS, EvalConfig, GymConfig, LanguageConfig
 from rlfuse.config._keys import Schema
 from rlfuse.config._verl_keys import HONOURED
@@ -60,7 +60,8 @@ def members(classes):
 
 def surface():
     seen = {}
-    for module in sorted(modules(), key=lambda module: module.__name__):
+    # agents comes last, as it also exports types whose home is rollout.
+    for module in sorted(modules(), key=lambda one: ("agents" in one.__name__, one.__name__)):
         for name in module.__all__:
             thing, full = getattr(module, name), f"{module.__name__}.{name}"
             if seen.setdefault(id(thing), full) == full:

@@ -4,7 +4,7 @@ import inspect
 import pytest
 
 from rlfuse.agents import Store
-from rlfuse.agents._algorithm import block_on
+from rlfuse.agents._algorithms._base import block_on
 from support.agents import without_ray
 from support.tiny_models import save_checkpoint
 

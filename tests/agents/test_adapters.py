@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from rlfuse.agents import MessagesAdapter, Rollout, RolloutConfig, Span, TrajectoryAdapter
-from rlfuse.agents._records import Attempt
+from rlfuse.agents import Attempt, MessagesAdapter, Rollout, RolloutConfig, Span, TrajectoryAdapter
 
 
 def rollout(status="succeeded", error=None):

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from rlfuse.agents import APO, LLM, PromptTemplate, Trainer
-from rlfuse.agents._algorithm import block_on
-from rlfuse.agents._rewriting import revised
+from rlfuse.agents._algorithms._apo import revised
+from rlfuse.agents._algorithms._base import block_on
 from support.agents import ask, scripted_endpoint
 
 pytestmark = pytest.mark.usefixtures("local_workers")

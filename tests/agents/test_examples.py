@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from rlfuse.agents import RL, Store, Trainer, TrajectoryAdapter
-from rlfuse.agents._algorithm import block_on
+from rlfuse.agents._algorithms._base import block_on
 
 pytestmark = pytest.mark.slow
 

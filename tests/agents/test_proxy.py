@@ -16,11 +16,11 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from rlfuse.agents import LLM, MessagesAdapter, Proxy, TrajectoryAdapter
-from rlfuse.agents._algorithm import block_on
-from rlfuse.agents._engine import Call, ChatEngine, ChatFormat
+from rlfuse.agents._algorithms._base import block_on
 from rlfuse.agents._otel import spans_from_otlp
-from rlfuse.agents._wire import ChatRequest, Refusal, parse
-from rlfuse.rollout._records import Completion, Sampling
+from rlfuse.agents._proxy._engine import ChatCall, ChatEngine, ChatFormat
+from rlfuse.agents._proxy._protocol import ChatRequest, Refusal, parse
+from rlfuse.rollout import Completion, Sampling
 from rlfuse.rollout._sampler import TransformersSampler
 from support.agents import completion, post, scripted_endpoint, served, wait_until
 from support.tiny_models import tiny_model, tiny_tokenizer
@@ -131,8 +131,8 @@ def test_a_runs_sampling_overrides_the_agents_but_keeps_its_stop_texts():
     run = Sampling(max_new_tokens=50, temperature=0.9, top_p=0.8, stop=("?",))
     long = ChatRequest(messages=[{"role": "user", "content": "x" * 20}])
     engine = ChatEngine(sampler, ChatFormat(context=20, tool_format="hermes"))
-    calls = [Call(request=long, seed=0), Call(request=request, seed=0, sampling=run)]
-    refused, _, _ = engine.answer([*calls, Call(request=request, seed=0)])
+    calls = [ChatCall(request=long, seed=0), ChatCall(request=request, seed=0, sampling=run)]
+    refused, _, _ = engine.answer([*calls, ChatCall(request=request, seed=0)])
     assert (refused.status, refused.code) == (400, "context_length_exceeded")
     assert seen == [
         Sampling(max_new_tokens=20 - 8, temperature=0.9, top_p=0.8, stop=("?", "!")),
@@ -309,7 +309,7 @@ def test_damaged_bodies_are_read_or_refused():
     engine = ChatEngine(sampler, ChatFormat(context=512, tool_format="hermes"))
     readers = {
         traces: lambda body: json.dumps([vars(one) for one in spans_from_otlp(body, "r", "a")]),
-        request: lambda body: engine.answer([Call(request=parse(ChatRequest, body), seed=0)]),
+        request: lambda body: engine.answer([ChatCall(request=parse(ChatRequest, body), seed=0)]),
     }
     generator = random.Random(0)
     for whole, read in readers.items():

@@ -10,10 +10,10 @@ from multiprocessing.connection import Client
 import pytest
 
 from rlfuse.agents import LLM, RL, MessagesAdapter, Trainer, TrajectoryAdapter, algo
-from rlfuse.agents._algorithm import block_on
-from rlfuse.agents._engine import ChatEngine
-from rlfuse.agents._policy import PolicyWorker
-from rlfuse.rollout._records import Request
+from rlfuse.agents._algorithms._base import block_on
+from rlfuse.agents._algorithms._rl import PolicyWorker
+from rlfuse.agents._proxy._engine import ChatEngine
+from rlfuse.rollout import Request
 from support.agents import ask, post, wait_until
 from support.in_process import run_here
 

@@ -157,7 +157,7 @@ def test_an_agent_that_holds_the_interpreter_is_stopped_and_retried():
     assert rollout.attempt.sequence_id > 1
 
 
-def test_slots_draw_their_own_random_numbers_and_keep_their_tasks_apart(tmp_path):
+def test_processes_draw_their_own_random_numbers_and_keep_their_tasks_apart(tmp_path):
     async def agent(task, resources):
         async def straggle():
             while task == 0:

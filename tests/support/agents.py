@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import patch
@@ -12,13 +13,19 @@ import psutil
 from anyio.from_thread import start_blocking_portal
 
 from rlfuse.agents import Proxy, Store, Trainer, algo
-from rlfuse.agents._algorithm import block_on
+from rlfuse.agents._algorithms._base import block_on
 from rlfuse.agents._worker import work
 
 
 def without_ray():
-    """The real workers and their forked slots, held by this process instead of Ray actors."""
-    return patch("rlfuse.agents._ray_workers.ray_workers", lambda **_: nullcontext(work))
+    """The real workers and their forks, held by this process instead of Ray actors."""
+
+    @contextmanager
+    def launch(*arguments):
+        with ThreadPoolExecutor(1) as thread:
+            yield thread.submit(work, *arguments)
+
+    return patch("rlfuse.agents._trainer._ray_workers", lambda **_: nullcontext(launch))
 
 
 def run_tasks(agent, tasks, configs=None, **options):

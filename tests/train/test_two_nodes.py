@@ -1,6 +1,5 @@
 """A run that grows onto a Ray cluster of two nodes, both on this machine."""
 
-import asyncio
 import ipaddress
 
 import psutil
@@ -8,7 +7,7 @@ import pytest
 import ray
 from ray.cluster_utils import Cluster
 
-from rlfuse.agents import _ray_workers
+from rlfuse.agents import _trainer
 from rlfuse.train._cluster import loopback_only, reserve
 from rlfuse.train._placement import ActorLayout
 from support.in_process import make_job, run_here, train_in_folder
@@ -77,14 +76,15 @@ def test_an_actor_sits_on_its_node_for_as_long_as_that_lives(cluster):
 
 
 def test_agent_workers_take_the_nodes_in_turn(cluster, tmp_path, monkeypatch):
-    async def work(*_):
+    def work(*_):
         with (tmp_path / "nodes").open("a") as file:
             print(ray.get_runtime_context().get_node_id(), file=file)
 
-    monkeypatch.setattr(_ray_workers, "work", work)
-    with _ray_workers.ray_workers(this_node=False) as launch:
+    monkeypatch.setattr(_trainer, "work", work)
+    with _trainer._ray_workers(this_node=False) as launch:
         for _ in range(8):
-            asyncio.run(launch(None, b"", []))
+            with launch(None, b"", []) as ended:
+                ended.result()
     nodes = (tmp_path / "nodes").read_text().split()
     assert len(set(nodes)) == 2
     assert nodes == nodes[:2] * 4

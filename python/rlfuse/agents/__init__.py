@@ -6,34 +6,46 @@ _NEEDED = ("fastapi", "httpx", "jinja2", "opentelemetry", "psutil", "ray", "uvic
 if _missing := [name for name in _NEEDED if find_spec(name) is None]:
     raise ImportError(f"agents need {', '.join(_missing)}: install rlfuse[agents]")
 
-from rlfuse.agents._adapters import MessagesAdapter, TrajectoryAdapter
-from rlfuse.agents._algorithm import Algorithm, algo
-from rlfuse.agents._apo import APO
-from rlfuse.agents._baseline import Baseline
-from rlfuse.agents._command import Command
-from rlfuse.agents._emit import emit_reward, reward
+from rlfuse.agents._adapters import Conversations, MessagesAdapter, TrajectoryAdapter
+from rlfuse.agents._agent import Command, emit_reward, reward
+from rlfuse.agents._algorithms._apo import APO, Candidate
+from rlfuse.agents._algorithms._base import Algorithm, Baseline, algo
+from rlfuse.agents._algorithms._rl import RL
 from rlfuse.agents._proxy import Proxy
-from rlfuse.agents._records import Rollout, RolloutConfig, Span
-from rlfuse.agents._resources import LLM, PromptTemplate
-from rlfuse.agents._rl import RL
+from rlfuse.agents._records import (
+    LLM,
+    Attempt,
+    PromptTemplate,
+    ResourcesUpdate,
+    Rollout,
+    RolloutConfig,
+    Span,
+)
 from rlfuse.agents._store import Store
 from rlfuse.agents._trainer import Trainer
+from rlfuse.rollout import Segment, Trajectory
 
 __all__ = [
     "APO",
     "LLM",
     "RL",
     "Algorithm",
+    "Attempt",
     "Baseline",
+    "Candidate",
     "Command",
+    "Conversations",
     "MessagesAdapter",
     "PromptTemplate",
     "Proxy",
+    "ResourcesUpdate",
     "Rollout",
     "RolloutConfig",
+    "Segment",
     "Span",
     "Store",
     "Trainer",
+    "Trajectory",
     "TrajectoryAdapter",
     "algo",
     "emit_reward",

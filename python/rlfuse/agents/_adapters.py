@@ -5,12 +5,11 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from rlfuse.agents._checks import choice
-from rlfuse.agents._records import CHAT_SPAN, FINISHED, REWARD_SPAN, Rollout, Span
-from rlfuse.rollout import Segment, Support, Trajectory
+from rlfuse.agents._records import CHAT_SPAN, FINISHED, REWARD_SPAN, Rollout, Span, choice
+from rlfuse.rollout import Completion, Segment, SegmentBuilder, Support, Trajectory, longest_prefix
 
 Message = Mapping[str, Any]
 
@@ -25,15 +24,12 @@ class Conversations:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Turn:
+class _ModelAnswer:
     """One answer of the model."""
 
     messages: Sequence[Message]  # with the answer last
-    truncated: bool
-    prompt_ids: Sequence[int] | None
-    token_ids: Sequence[int] | None
-    logprobs: Sequence[float] | None
-    support: Support | None
+    prompt_ids: Sequence[int]  # these and the completion's are empty if the endpoint gave none
+    completion: Completion
 
 
 class Adapter:
@@ -53,8 +49,8 @@ class Adapter:
 
     def _read(
         self, rollout: Rollout, spans: Sequence[Span]
-    ) -> tuple[list[_Turn], float, str | None]:
-        reward, error = verdict(rollout, spans)
+    ) -> tuple[list[_ModelAnswer], float, str | None]:
+        reward, error = final_reward(rollout, spans)
         calls = [span for span in _newest(rollout, spans) if span.name == CHAT_SPAN]
         kept, lack = self._select(calls)
         turns = [turn for span in kept for turn in _turns(span.attributes)]
@@ -66,14 +62,14 @@ class Adapter:
         if not (main := [span for span in calls if span.attributes["main"]]):
             others = sorted({span.attributes["resource"] for span in calls})
             return [], f"the agent never called main_llm, only {', '.join(others)}"
-        if not (chosen := [span for span in main if self._wants(span.attributes["agent"])]):
+        if not (chosen := [span for span in main if self._matches(span.attributes["agent"])]):
             names = sorted({span.attributes["agent"] or "" for span in main})
             assert self._agents is not None
             return [], f"no sub-agent matches {self._agents.pattern!r}; the calls came from {names}"
         answered = [span for span in chosen if span.error is None]
         return answered, None if answered else f"every model call failed: {chosen[-1].error}"
 
-    def _wants(self, agent: str | None) -> bool:
+    def _matches(self, agent: str | None) -> bool:
         return self._agents is None or bool(self._agents.fullmatch(agent or ""))
 
 
@@ -90,10 +86,12 @@ class TrajectoryAdapter(Adapter):
             segments=segments,
             text=str(turns[-1].messages[-1].get("content") or "") if turns else "",
             reward=reward,
-            truncated=any(turn.truncated for turn in turns),
+            truncated=any(turn.completion.truncated for turn in turns),
             error=error,
             metrics={"agent/calls": len(turns), "agent/segments": len(segments)},
-            transcript=tuple(message for talk in _conversations(turns) for message in talk),
+            transcript=tuple(
+                message for conversation in _conversations(turns) for message in conversation
+            ),
         )
 
 
@@ -106,7 +104,7 @@ class MessagesAdapter(Adapter):
         return Conversations(messages=_conversations(turns), reward=reward, error=error)
 
 
-def verdict(rollout: Rollout, spans: Sequence[Span]) -> tuple[float | None, str | None]:
+def final_reward(rollout: Rollout, spans: Sequence[Span]) -> tuple[float | None, str | None]:
     """Return a rollout's reward, or why it has none."""
     if rollout.status not in FINISHED:
         return None, f"the rollout is still {rollout.status}"
@@ -125,63 +123,44 @@ def _newest(rollout: Rollout, spans: Sequence[Span]) -> list[Span]:
     return sorted(own, key=lambda span: span.sequence_id or 0)
 
 
-def _turns(call: Mapping[str, Any]) -> Iterator[_Turn]:
+def _turns(call: Mapping[str, Any]) -> Iterator[_ModelAnswer]:
     for answer in call["choices"]:
-        yield _Turn(
+        yield _ModelAnswer(
             messages=(*call["messages"], answer["message"]),
-            truncated=answer["finish_reason"] == "length",
-            prompt_ids=call["prompt_token_ids"],
-            token_ids=answer["token_ids"],
-            logprobs=answer["logprobs"],
-            support=Support.from_json(answer["support"]) if "support" in answer else None,
+            prompt_ids=call["prompt_token_ids"] or (),
+            completion=Completion(
+                tokens=list(answer["token_ids"] or ()),
+                logprobs=list(answer["logprobs"] or ()),
+                truncated=answer["finish_reason"] == "length",
+                support=Support.from_json(answer["support"]) if "support" in answer else None,
+            ),
         )
 
 
-def _has_tokens(turn: _Turn) -> bool:
-    return bool(turn.prompt_ids and turn.token_ids) and len(turn.token_ids or ()) == len(
-        turn.logprobs or ()
+def _has_tokens(turn: _ModelAnswer) -> bool:
+    return bool(turn.prompt_ids) and 0 < len(turn.completion.tokens) == len(
+        turn.completion.logprobs
     )
 
 
-def _segments(turns: Sequence[_Turn]) -> tuple[Segment, ...]:
-    """Each sampled token is sampled in exactly one segment, after the very tokens that it saw."""
-    segments: list[Segment] = []
-    stretches: list[list[tuple[int, Support | None]]] = []
+def _segments(turns: Sequence[_ModelAnswer]) -> tuple[Segment, ...]:
+    builder = SegmentBuilder()
     for turn in turns:
-        prompt, answer = tuple(turn.prompt_ids or ()), tuple(turn.token_ids or ())
-        place = _longest_prefix([segment.tokens for segment in segments], prompt)
-        if place == len(segments):
-            segments.append(Segment(tokens=(), sampled=(), logprobs=()))
-            stretches.append([])
-        before = segments[place]
-        given = len(prompt) - len(before.tokens)
-        segments[place] = Segment(
-            tokens=prompt + answer,
-            sampled=before.sampled + (False,) * given + (True,) * len(answer),
-            logprobs=before.logprobs + (0.0,) * given + tuple(turn.logprobs or ()),
-        )
-        stretches[place] += [(given, None), (len(answer), turn.support)]
-    pairs = zip(segments, stretches, strict=True)
-    return tuple(replace(segment, support=Support.join(own)) for segment, own in pairs)
+        builder.add(turn.prompt_ids, turn.completion)
+    return builder.build()
 
 
-def _conversations(turns: Sequence[_Turn]) -> tuple[tuple[Message, ...], ...]:
-    talks: dict[int, tuple[Message, ...]] = {}
-    gists: dict[int, tuple[Any, ...]] = {}
+def _conversations(turns: Sequence[_ModelAnswer]) -> tuple[tuple[Message, ...], ...]:
+    conversations: dict[int, tuple[Message, ...]] = {}
+    keys: dict[int, tuple[Any, ...]] = {}
     for turn in turns:
-        gist = tuple(map(_gist, turn.messages))
-        place = _longest_prefix(list(gists.values()), gist[:-1])
-        talks[place], gists[place] = tuple(turn.messages), gist
-    return tuple(talks.values())
+        key = tuple(map(_comparable, turn.messages))
+        place = longest_prefix(list(keys.values()), key[:-1])
+        conversations[place], keys[place] = tuple(turn.messages), key
+    return tuple(conversations.values())
 
 
-def _longest_prefix(known: Sequence[tuple[Any, ...]], whole: tuple[Any, ...]) -> int:
-    """Return the index of the longest that `whole` begins with, or else the next free index."""
-    fitting = [index for index, part in enumerate(known) if whole[: len(part)] == part]
-    return max(fitting, key=lambda index: len(known[index]), default=len(known))
-
-
-def _gist(message: Message) -> tuple[Any, ...]:
+def _comparable(message: Message) -> tuple[Any, ...]:
     """What frameworks keep of a message when they send it back."""
     calls = []
     for call in message.get("tool_calls") or ():

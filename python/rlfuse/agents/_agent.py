@@ -1,25 +1,123 @@
-"""Call a user's agent, whatever its shape."""
+"""A user's agent: its shapes, how it is called, and how it reports a reward."""
 
 import asyncio
+import functools
+import http.client
 import inspect
+import json
 import os
-from collections.abc import Callable
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
 
+from rlfuse._subprocess import describe_exit, output_tail
 from rlfuse._user_code import describe_error
-from rlfuse.agents._checks import as_reward
-from rlfuse.agents._command import CommandFailed
-from rlfuse.agents._emit import KEY_VARIABLE, URL_VARIABLE
-from rlfuse.agents._records import Rollout
-from rlfuse.agents._resources import Resources
+from rlfuse.agents._records import LLM, PromptTemplate, Resources, Rollout, as_reward
+
+# A process runs one attempt at a time, so its threads and child processes all find it here.
+_URL_VARIABLE = "RLFUSE_BASE_URL"
+_KEY_VARIABLE = "RLFUSE_API_KEY"
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _ERROR_CHARS = 4000
+_OUTPUT_BYTES = 1000  # of a command that failed
+
+
+def emit_reward(value: float) -> None:
+    """Record a reward for the running rollout. The last one counts. Elsewhere, do nothing."""
+    body = json.dumps({"reward": as_reward(value)})
+    if _URL_VARIABLE not in os.environ:
+        return
+    url = urlsplit(os.environ[_URL_VARIABLE])
+    headers = {"Authorization": f"Bearer {os.environ[_KEY_VARIABLE]}"}
+    with closing(http.client.HTTPConnection(url.netloc, timeout=120)) as connection:
+        connection.request("POST", f"{url.path}/reward", body, headers)
+        response = connection.getresponse()
+        if response.status != 200:
+            raise RuntimeError(f"the reward was refused: {response.read().decode()}")
+
+
+def reward(function: _Function) -> _Function:
+    """Make a function, sync or async, emit what it returns, unless that is None."""
+
+    def emitted(value: Any) -> Any:
+        if value is not None:
+            emit_reward(value)
+        return value
+
+    @functools.wraps(function)
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        return emitted(function(*args, **kwargs))
+
+    @functools.wraps(function)
+    async def awaited(*args: Any, **kwargs: Any) -> Any:
+        return emitted(await function(*args, **kwargs))
+
+    return cast(_Function, awaited if inspect.iscoroutinefunction(function) else plain)
+
+
+class Command:
+    """Run a program once per attempt, without a shell.
+
+    It reads `{"task": ..., "resources": ...}` from its standard input, finds the proxy in
+    `OPENAI_BASE_URL` and `OPENAI_API_KEY`, and posts `{"reward": ...}` to
+    `$OPENAI_BASE_URL/reward`. `env` adds to the worker's environment variables.
+    """
+
+    def __init__(
+        self,
+        args: Sequence[str | os.PathLike[str]],
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if isinstance(args, str | os.PathLike) or not args:
+            raise TypeError(f'args must be a list such as ["python", "agent.py"], got {args!r}')
+        self._env = dict(env or {})
+        self._cwd = Path(cwd or ".").expanduser().absolute()
+        if not self._cwd.is_dir():
+            raise ValueError(f"cwd: {cwd} isn't a folder")
+        name, *rest = [os.fspath(argument) for argument in args]
+        program = shutil.which(
+            self._cwd / name if os.sep in name else name, path=self._env.get("PATH")
+        )
+        if program is None:
+            raise ValueError(f"the program {name!r} doesn't exist or can't be run")
+        self._args = [os.path.abspath(program), *rest]
+
+    def __call__(self, task: Any, resources: Resources) -> None:
+        plain = {
+            name: vars(value) if isinstance(value, LLM | PromptTemplate) else value
+            for name, value in resources.items()
+        }
+        proxy = {
+            "OPENAI_BASE_URL": os.environ[_URL_VARIABLE],
+            "OPENAI_API_KEY": os.environ[_KEY_VARIABLE],
+        }
+        # Files, as pipes would stay open for as long as anything that the program started.
+        with tempfile.TemporaryFile("w+") as given, tempfile.TemporaryFile() as errors:
+            json.dump({"task": task, "resources": plain}, given)
+            given.seek(0)
+            env = {**os.environ, **self._env, **proxy}
+            code = subprocess.call(self._args, stdin=given, stderr=errors, env=env, cwd=self._cwd)
+            if code:
+                tail = output_tail(errors, _OUTPUT_BYTES)
+                raise CommandFailed(f"the command {describe_exit(code)}: {tail}")
+
+
+class CommandFailed(Exception):
+    """Its text says all: where rlfuse raised it is of no interest."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Assignment:
+class AttemptRequest:
     attempt_id: str
     rollout: Rollout
     resources: Resources  # their models point at the proxy
@@ -28,7 +126,7 @@ class Assignment:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class AttemptResult:
     reward: float | None = None  # what the agent returned
     error: str | None = None
 
@@ -50,31 +148,34 @@ class AgentRunner:
 
     def __init__(self, agent: Any) -> None:
         self._agent = agent
-        # One loop for all attempts, as clients that an agent keeps are bound to it.
-        self._loop = asyncio.new_event_loop()
 
-    def run(self, assignment: Assignment) -> Outcome:
-        _announce(assignment)
+    @functools.cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        """One for all attempts, as clients that an agent keeps are bound to it."""
+        return asyncio.new_event_loop()
+
+    def run(self, assignment: AttemptRequest) -> AttemptResult:
+        _set_environment(assignment)
         try:
             value = self._call(assignment)
         except CommandFailed as error:
-            return Outcome(error=str(error))
+            return AttemptResult(error=str(error))
         except BaseException as error:  # `sys.exit` and a cancelled task among them
-            return Outcome(error=describe_error(error)[:_ERROR_CHARS])
+            return AttemptResult(error=describe_error(error)[:_ERROR_CHARS])
         try:
-            return Outcome(reward=None if value is None else as_reward(value))
+            return AttemptResult(reward=None if value is None else as_reward(value))
         except Exception as error:  # from any object's `__float__`
-            return Outcome(error=f"the agent must return its reward or None: {error}")
+            return AttemptResult(error=f"the agent must return its reward or None: {error}")
 
-    def _call(self, assignment: Assignment) -> Any:
+    def _call(self, assignment: AttemptRequest) -> Any:
         if inspect.isclass(self._agent):
             self._agent = self._agent()
         entry = _entry(self._agent)
         more = _extras(entry, assignment.rollout)
         value = entry(assignment.rollout.input, assignment.resources, **more)
-        return self._settle(value) if inspect.isawaitable(value) else value
+        return self._await(value) if inspect.isawaitable(value) else value
 
-    def _settle(self, awaitable: Any) -> Any:
+    def _await(self, awaitable: Any) -> Any:
         try:
             return self._loop.run_until_complete(awaitable)
         finally:  # a task left behind would emit its reward into the next attempt
@@ -100,9 +201,9 @@ def _check_call(entry: Callable[..., Any], count: int, rule: str) -> None:
         raise TypeError(f"{rule}, but this one takes {signature}") from None
 
 
-def _announce(assignment: Assignment) -> None:
-    os.environ[URL_VARIABLE] = assignment.base_url
-    os.environ[KEY_VARIABLE] = assignment.api_key
+def _set_environment(assignment: AttemptRequest) -> None:
+    os.environ[_URL_VARIABLE] = assignment.base_url
+    os.environ[_KEY_VARIABLE] = assignment.api_key
     os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = f"{assignment.base_url}/traces"
     os.environ["OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"] = "http/protobuf"
     os.environ["OTEL_EXPORTER_OTLP_TRACES_HEADERS"] = f"authorization=Bearer%20{assignment.api_key}"

@@ -1,11 +1,9 @@
-"""What the store keeps."""
+"""What the store keeps: rollouts, attempts, spans and resources, and the checks of their fields."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-
-from rlfuse.agents._checks import choice, seconds, whole
-from rlfuse.agents._resources import Resources
 
 WAITING = ("queuing", "requeuing")
 ACTIVE = ("preparing", "running")
@@ -14,6 +12,10 @@ FAILURES = ("failed", "timeout", "unresponsive")  # of an attempt
 
 CHAT_SPAN = "rlfuse.chat"
 REWARD_SPAN = "rlfuse.reward"
+MAIN_LLM = "main_llm"
+
+Resources = Mapping[str, Any]
+"""By name: `LLM`s, `PromptTemplate`s and plain JSON values."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +31,7 @@ class RolloutConfig:
         seconds("timeout_seconds", self.timeout_seconds)
         if self.unresponsive_seconds is not None:
             seconds("unresponsive_seconds", self.unresponsive_seconds)
-        whole("max_attempts", self.max_attempts)
+        whole_number("max_attempts", self.max_attempts)
         given = self.retry_condition
         statuses = [given] if isinstance(given, str) else given
         checked = tuple(choice("retry_condition", status, FAILURES) for status in statuses)
@@ -101,3 +103,83 @@ def reward_span(rollout_id: str, attempt_id: str, reward: float) -> Span:
         name=REWARD_SPAN,
         attributes={"reward": reward},
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LLM:
+    """A model behind an OpenAI-compatible `endpoint`, or without one a model that rlfuse loads.
+
+    An agent gets a copy whose `endpoint` and `api_key` are those of its attempt at the proxy.
+    """
+
+    model: str
+    endpoint: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    sampling_parameters: Mapping[str, Any] = field(default_factory=dict)  # defaults of each call
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, str) or not self.model:
+            raise ValueError(f"model must be a model's name or folder, got {self.model!r}")
+        if self.endpoint is not None and not self.endpoint.startswith(("http://", "https://")):
+            raise ValueError(f"endpoint must begin with http:// or https://, got {self.endpoint!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptTemplate:
+    """Text with fields: `{name}` for the engine "f-string", `{{ name }}` for "jinja"."""
+
+    template: str
+    engine: str = "f-string"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.template, str):
+            raise TypeError(f"template must be text, got {type(self.template).__name__}")
+        choice("engine", self.engine, ("f-string", "jinja"))
+
+    def format(self, /, **values: Any) -> str:
+        if self.engine == "f-string":
+            return self.template.format(**values)
+        from jinja2 import StrictUndefined
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        jinja = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
+        return jinja.from_string(self.template).render(values)
+
+
+def llms_in(resources: Resources) -> dict[str, LLM]:
+    return {name: value for name, value in resources.items() if isinstance(value, LLM)}
+
+
+def main_llm_name(resources: Resources) -> str | None:
+    """The model whose calls train: the one named `main_llm`, or the only one."""
+    llms = llms_in(resources)
+    if len(llms) == 1:
+        return next(iter(llms))
+    return MAIN_LLM if MAIN_LLM in llms else None
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}")
+    return value
+
+
+def seconds(name: str, value: Any) -> float:
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"{name} must be a finite number of seconds above 0, got {value!r}")
+    return value
+
+
+def choice(name: str, value: Any, choices: tuple[str, ...]) -> Any:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+    return value
+
+
+def as_reward(value: Any) -> float:
+    """Take Python's, NumPy's and torch's numbers, but not text that looks like one."""
+    if isinstance(value, str) or not hasattr(value, "__float__"):
+        raise TypeError(f"a reward must be a number, got {type(value).__name__} {value!r:.80}")
+    if not math.isfinite(number := float(value)):
+        raise ValueError(f"a reward must be finite, got {number}")
+    return number

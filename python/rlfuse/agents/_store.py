@@ -13,8 +13,7 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Any, Self
 
-from rlfuse.agents import _lifecycle, _schema
-from rlfuse.agents._checks import choice, whole
+from rlfuse.agents import _database
 from rlfuse.agents._otel import span_from_sdk
 from rlfuse.agents._records import (
     ACTIVE,
@@ -22,16 +21,19 @@ from rlfuse.agents._records import (
     FINISHED,
     WAITING,
     Attempt,
+    Resources,
     ResourcesUpdate,
     Rollout,
     RolloutConfig,
     Span,
+    choice,
+    llms_in,
     reward_span,
+    whole_number,
 )
-from rlfuse.agents._resources import Resources, llms_in
 
 
-def pauses() -> Iterator[float]:
+def poll_intervals() -> Iterator[float]:
     """Seconds between looks at the store. Polling also sees what other processes write."""
     yield from (0.001, 0.002, 0.004, 0.008, 0.016)
     while True:
@@ -48,11 +50,11 @@ class Store:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self._default_config = RolloutConfig()
-        self._db = _schema.connect(self.path)
+        self._db = _database.connect(self.path)
         self._lock = threading.Lock()
         self._keys: dict[tuple[str, str | None], str | None] = {}
         self._temporary = False  # nobody will read its history
-        self._breakdown: BaseException | None = None  # why nothing takes from the queue any more
+        self._failure: BaseException | None = None  # why nothing takes from the queue any more
 
     def close(self) -> None:
         with self._lock:
@@ -66,11 +68,11 @@ class Store:
 
     async def add_resources(self, resources: Resources) -> ResourcesUpdate:
         """Store resources under a new id, and make them the latest."""
-        return await self.update_resources(_lifecycle.new_id("rs"), resources)
+        return await self.update_resources(_database.new_id("rs"), resources)
 
     async def update_resources(self, resources_id: str, resources: Resources) -> ResourcesUpdate:
         """Store a new version, and make it the latest. Queued rollouts keep the one they have."""
-        body = _schema.resources_body(resources)
+        body = _database.resources_body(resources)
         with self._transaction() as db:
             db.execute("INSERT INTO resources VALUES (NULL, ?, ?)", (resources_id, body))
             for name, llm in llms_in(resources).items():
@@ -84,10 +86,7 @@ class Store:
 
     async def get_resources(self, rollout: Rollout) -> Resources:
         """Return the resources that a rollout is pinned to."""
-        if rollout.resources_version is None:
-            return {}
-        with self._lock:
-            return self._resources(rollout.resources_version).resources
+        return self._resources_of(rollout)
 
     async def enqueue_rollout(
         self,
@@ -101,11 +100,11 @@ class Store:
         if mode is not None:
             choice("mode", mode, ("train", "val", "test"))
         row = {
-            "id": _lifecycle.new_id("ro"),
-            "input": _schema.to_json(input, "a task"),
+            "id": _database.new_id("ro"),
+            "input": _database.to_json(input, "a task"),
             "mode": mode,
-            "config": _schema.to_json(vars(config or self._default_config), "config"),
-            "metadata": _schema.to_json(metadata or {}, "metadata"),
+            "config": _database.to_json(vars(config or self._default_config), "config"),
+            "metadata": _database.to_json(metadata or {}, "metadata"),
             "now": time.time(),
         }
         with self._transaction() as db:
@@ -114,17 +113,17 @@ class Store:
                 " :version, :config, :metadata, :now, NULL, 0)",
                 {**row, "version": _version(db, resources_id)},
             )
-            return _lifecycle.load(db, str(row["id"]))
+            return _database.load(db, str(row["id"]))
 
     async def dequeue_rollout(self) -> Rollout | None:
         """Start an attempt at the next waiting rollout, if there is one."""
         with self._transaction() as db:
-            return _lifecycle.start_next(db)
+            return _database.start_next(db)
 
     async def cancel_rollout(self, rollout_id: str) -> Rollout:
         """End a rollout, unless it has finished. A `Trainer` stops its agent."""
         with self._transaction() as db:
-            return _lifecycle.cancel(db, _lifecycle.load(db, rollout_id))
+            return _database.cancel(db, _database.load(db, rollout_id))
 
     async def update_attempt(
         self, rollout_id: str, attempt_id: str, status: str = "running", error: str | None = None
@@ -132,20 +131,20 @@ class Store:
         """Send a heartbeat, or end the attempt. Return None if it had already ended."""
         choice("status", status, ("running", "succeeded", *FAILURES))
         with self._transaction() as db:
-            rollout = _lifecycle.load_if_active(db, rollout_id, attempt_id)
+            rollout = _database.load_if_active(db, rollout_id, attempt_id)
             if rollout is None:
                 return None
             if status == "running":
-                return _lifecycle.beat(db, rollout).attempt
-            return _lifecycle.finish(db, rollout, status, error).attempt
+                return _database.heartbeat(db, rollout).attempt
+            return _database.finish(db, rollout, status, error).attempt
 
     async def add_span(self, span: Span) -> Span | None:
         """Record a span, which is also a heartbeat. Return None if its attempt has ended."""
         with self._transaction() as db:
-            rollout = _lifecycle.load_if_active(db, span.rollout_id, span.attempt_id)
+            rollout = _database.load_if_active(db, span.rollout_id, span.attempt_id)
             if rollout is None:
                 return None
-            _lifecycle.beat(db, rollout)
+            _database.heartbeat(db, rollout)
             return _insert(db, span)
 
     async def add_otel_span(self, rollout_id: str, attempt_id: str, span: Any) -> Span | None:
@@ -160,14 +159,14 @@ class Store:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         with self._transaction() as db:
             pending = deque(one for one in ids if not _has_finished(db, one))
-        pause = pauses()
+        pause = poll_intervals()
         while pending and (left := deadline - time.monotonic()) > 0:
             await asyncio.sleep(min(next(pause), left))
             with self._transaction() as db:
                 while pending and _has_finished(db, pending[0]):
                     pending.popleft()
         with self._transaction() as db:
-            return [_lifecycle.load(db, one) for one in ids if _has_finished(db, one)]
+            return [_database.load(db, one) for one in ids if _has_finished(db, one)]
 
     async def query_rollouts(
         self,
@@ -183,24 +182,29 @@ class Store:
         if status is not None:
             known = (*WAITING, *ACTIVE, *FINISHED)
             query += " AND status IN (SELECT value FROM json_each(?))"
-            values.append(_schema.to_json([choice("status", s, known) for s in _names(status)], ""))
+            values.append(
+                _database.to_json([choice("status", s, known) for s in _names(status)], "")
+            )
         if rollout_ids is not None:
             query += " AND rollout_id IN (SELECT value FROM json_each(?))"
-            values.append(_schema.to_json(_names(rollout_ids), "rollout_ids"))
-        values += [-1 if limit is None else whole("limit", limit, 0), whole("offset", offset, 0)]
+            values.append(_database.to_json(_names(rollout_ids), "rollout_ids"))
+        values += [
+            -1 if limit is None else whole_number("limit", limit, 0),
+            whole_number("offset", offset, 0),
+        ]
         with self._transaction() as db:
             rows = db.execute(query + " ORDER BY position LIMIT ? OFFSET ?", values).fetchall()
-            return [_lifecycle.load(db, row[0]) for row in rows]
+            return [_database.load(db, row[0]) for row in rows]
 
     async def query_attempts(self, rollout_id: str) -> list[Attempt]:
         with self._transaction() as db:
-            _lifecycle.load(db, rollout_id)
-            return _lifecycle.load_attempts(db, rollout_id)
+            _database.load(db, rollout_id)
+            return _database.load_attempts(db, rollout_id)
 
     async def query_spans(self, rollout_id: str, attempt_id: str | None = None) -> list[Span]:
         """Return the spans of all attempts, of one, or of the "latest", in the order they came."""
         with self._transaction() as db:
-            newest = _lifecycle.load(db, rollout_id).attempt
+            newest = _database.load(db, rollout_id).attempt
             if attempt_id == "latest" and newest is not None:
                 attempt_id = newest.attempt_id
             rows = db.execute(
@@ -208,17 +212,17 @@ class Store:
                 " ORDER BY sequence_id",
                 (rollout_id, attempt_id),
             ).fetchall()
-        return [_schema.span_from(row) for row in rows]
+        return [_database.span_from(row) for row in rows]
 
     def _begin_next(self) -> Rollout | None:
         """`dequeue_rollout` and a first heartbeat, as one change."""
         with self._transaction() as db:
-            rollout = _lifecycle.start_next(db)
-            return rollout and _lifecycle.beat(db, rollout)
+            rollout = _database.start_next(db)
+            return rollout and _database.heartbeat(db, rollout)
 
     def _active(self, rollout_id: str, attempt_id: str) -> Rollout | None:
         with self._transaction() as db:
-            return _lifecycle.load_if_active(db, rollout_id, attempt_id)
+            return _database.load_if_active(db, rollout_id, attempt_id)
 
     def _conclude(
         self, attempt: Attempt, reward: float | None, error: str | None, blameless: bool = False
@@ -228,12 +232,12 @@ class Store:
         with self._transaction() as db:
             if not _exists(db, attempt.rollout_id):
                 return
-            if (rollout := _lifecycle.load_if_active(db, *ids)) is None:
+            if (rollout := _database.load_if_active(db, *ids)) is None:
                 return
             if reward is not None:
                 _insert(db, reward_span(*ids, reward))
             status = "succeeded" if error is None else "failed"
-            _lifecycle.finish(db, rollout, status, error, blameless=blameless)
+            _database.finish(db, rollout, status, error, blameless=blameless)
 
     def _active_attempts(self) -> dict[str, str]:
         """Return their ids by rollout id."""
@@ -251,9 +255,15 @@ class Store:
             db.executemany("DELETE FROM attempts WHERE rollout_id = ?", rows)
             db.executemany("DELETE FROM rollouts WHERE rollout_id = ?", rows)
 
+    def _resources_of(self, rollout: Rollout) -> Resources:
+        if rollout.resources_version is None:
+            return {}
+        with self._lock:
+            return self._resources(rollout.resources_version).resources
+
     def _resources(self, version: int | None) -> ResourcesUpdate:
         row = self._db.execute("SELECT * FROM resources WHERE version = ?", (version,)).fetchone()
-        resources = _schema.resources_from(row["body"], self._keys)
+        resources = _database.resources_from(row["body"], self._keys)
         return ResourcesUpdate(
             resources_id=row["resources_id"], version=row["version"], resources=resources
         )
@@ -261,13 +271,11 @@ class Store:
     @contextmanager
     def _transaction(self) -> Iterator[Connection]:
         """Time limits are applied first, so nothing sees or changes an attempt that is overdue."""
-        if self._breakdown is not None:
-            raise RuntimeError(
-                f"the agents' workers failed: {self._breakdown}"
-            ) from self._breakdown
+        if self._failure is not None:
+            raise RuntimeError(f"the agents' workers failed: {self._failure}") from self._failure
         with self._lock, self._db as db:
             db.execute("BEGIN IMMEDIATE")
-            _lifecycle.expire(db)
+            _database.expire(db)
             yield db
 
 
@@ -300,7 +308,7 @@ def _insert(db: Connection, span: Span) -> Span:
     span = replace(
         span, start_time=end if span.start_time is None else span.start_time, end_time=end
     )
-    row = (span.rollout_id, span.attempt_id, _schema.span_body(span))
+    row = (span.rollout_id, span.attempt_id, _database.span_body(span))
     return replace(
         span, sequence_id=db.execute("INSERT INTO spans VALUES (NULL, ?, ?, ?)", row).lastrowid
     )

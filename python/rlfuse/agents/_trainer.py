@@ -1,22 +1,35 @@
-"""Run an algorithm and an agent together."""
+"""Run an algorithm and an agent together: the store's queue goes to workers on Ray."""
 
 import inspect
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from rlfuse._user_code import import_paths
 from rlfuse.agents._agent import check_agent
-from rlfuse.agents._algorithm import Algorithm, Dataset, algo, block_on
-from rlfuse.agents._baseline import Baseline
-from rlfuse.agents._checks import whole
+from rlfuse.agents._algorithms._base import Algorithm, Baseline, Dataset, algo, block_on
+from rlfuse.agents._database import resources_body
 from rlfuse.agents._proxy import Proxy
-from rlfuse.agents._records import RolloutConfig
-from rlfuse.agents._resources import Resources
-from rlfuse.agents._schema import resources_body
-from rlfuse.agents._store import Store
+from rlfuse.agents._records import Attempt, Resources, RolloutConfig, whole_number
+from rlfuse.agents._store import Store, poll_intervals
+from rlfuse.agents._worker import DriverAddress, accepting, work
+
+_START_SECONDS = 600
+_ANSWER_SECONDS = 60
+_CLOSE_SECONDS = 30
+_CHECK_SECONDS = 0.25
+
+_Launch = Callable[
+    [DriverAddress, bytes, Sequence[str]], AbstractContextManager[Future[str | None]]
+]
+"""Starts `work` somewhere, and gives its result. Leaving the context kills the worker."""
 
 
 class Trainer:
@@ -49,8 +62,8 @@ class Trainer:
                 raise TypeError(f"{name} must be an instance of {kind.__name__}, got {value!r:.80}")
         resources_body(initial_resources or {})
         self.algorithm = algorithm
-        self._n_workers = whole("n_workers", n_workers)
-        self._concurrency = whole("concurrency", concurrency)
+        self._n_workers = whole_number("n_workers", n_workers)
+        self._concurrency = whole_number("concurrency", concurrency)
         self._resources = dict(initial_resources or {})
         self._rollout_config = rollout_config or RolloutConfig()
         self._store = store
@@ -96,27 +109,18 @@ class Trainer:
 
     @contextmanager
     def _services(self, agent: bytes, store: Store, resources: Resources) -> Iterator[None]:
-        """They have a thread of their own, so an algorithm may block."""
+        """They have threads of their own, so an algorithm may block."""
         from anyio.from_thread import start_blocking_portal
 
-        from rlfuse.agents._dispatcher import Dispatcher
-        from rlfuse.agents._ray_workers import ray_workers
-
         with (
-            ray_workers(this_node=self._proxy._loopback) as launch,
+            _ray_workers(this_node=self._proxy._loopback) as launch,
             start_blocking_portal() as portal,
             portal.wrap_async_context_manager(self._proxy._serving(store, resources)),
+            _Dispatcher(store, self._proxy, agent, launch, self._concurrency).running(
+                self._n_workers
+            ),
         ):
-            dispatcher = Dispatcher(
-                store=store,
-                proxy=self._proxy,
-                agent=agent,
-                launch=launch,
-                n_workers=self._n_workers,
-                concurrency=self._concurrency,
-            )
-            with portal.wrap_async_context_manager(dispatcher.running()):
-                yield
+            yield
 
 
 def _dataset(name: str, tasks: Any) -> Dataset | None:
@@ -140,3 +144,158 @@ def _pickle(agent: Any) -> bytes:
     except Exception as error:  # any object's `__reduce__` may raise
         advice = "make clients, locks and open files inside it, or in a class's __init__"
         raise TypeError(f"the agent can't be sent to its workers ({error}); {advice}") from None
+
+
+class _Dispatcher:
+    """A thread for each worker hands it the store's queue, and replaces it when it is lost."""
+
+    def __init__(
+        self, store: Store, proxy: Proxy, agent: bytes, launch: _Launch, concurrency: int
+    ) -> None:
+        self._store, self._proxy, self._agent = store, proxy, agent
+        self._launch, self._concurrency = launch, concurrency
+        self._ready, self._closing = threading.Event(), threading.Event()
+        self._error: Exception | None = None
+
+    @contextmanager
+    def running(self, workers: int) -> Iterator[None]:
+        """Enters once every worker has loaded the agent."""
+        starts = [threading.Event() for _ in range(workers)]
+        threads = [
+            threading.Thread(target=self._keep_worker, args=(s,), daemon=True) for s in starts
+        ]
+        for thread in threads:
+            thread.start()
+        try:
+            for started in starts:
+                started.wait()
+            if self._error is not None:
+                raise self._error
+            self._ready.set()
+            yield
+        finally:
+            self._closing.set()
+            self._ready.set()
+            for thread in threads:
+                thread.join()
+            self._store._failure = None
+
+    def _keep_worker(self, started: threading.Event) -> None:
+        try:
+            while not self._closing.is_set():
+                self._run_worker(started)
+        except Exception as error:  # the algorithm would wait for ever
+            self._store._failure = self._error = self._error or error
+            self._closing.set()
+        finally:
+            started.set()
+
+    def _run_worker(self, started: threading.Event) -> None:
+        connected: Future[Connection] = Future()
+        listener, host = self._proxy._listen(0), self._proxy._running.host
+        with (
+            accepting(listener, host, connected.set_result, _ANSWER_SECONDS) as driver,
+            self._launch(driver, self._agent, import_paths()) as ended,
+        ):
+            deadline = time.monotonic() + _START_SECONDS
+            while not wait([connected], _CHECK_SECONDS).done:
+                if self._closing.is_set():
+                    return
+                if ended.done() and not ended.exception() and ended.result():
+                    raise ValueError(ended.result())
+                if ended.done() or time.monotonic() > deadline:
+                    cause = _cause(ended) if ended.done() else f"it took over {_START_SECONDS} s"
+                    raise RuntimeError(f"a worker couldn't start: {cause}")
+            with connected.result() as worker:
+                try:
+                    started.set()
+                    self._ready.wait()
+                    self._feed(worker, ended)
+                finally:
+                    with suppress(OSError):
+                        worker.send(None)  # so that it kills its agents before it is killed
+                        wait([ended], _CLOSE_SECONDS)
+
+    def _feed(self, worker: Connection, ended: Future[str | None]) -> None:
+        """Return when the worker is lost or no longer needed. Its attempts are then retried."""
+        attempts: dict[str, Attempt] = {}
+        stopping: dict[str, float] = {}  # when the worker must have answered
+        pause, check, fate = poll_intervals(), 0.0, "was shut down"
+        try:
+            while not self._closing.is_set():
+                if len(attempts) < self._concurrency and self._assign(worker, attempts):
+                    pause, idle = poll_intervals(), 0.0
+                else:
+                    idle = next(pause) if len(attempts) < self._concurrency else _CHECK_SECONDS
+                while worker.poll(idle):
+                    attempt_id, result = worker.recv()
+                    self._store._conclude(attempts.pop(attempt_id), result.reward, result.error)
+                    stopping.pop(attempt_id, None)
+                    pause, idle = poll_intervals(), 0.0
+                if (now := time.monotonic()) > check:
+                    check = now + _CHECK_SECONDS
+                    if ended.done():  # its forks may hold the connection open
+                        raise EOFError
+                    if now > min(stopping.values(), default=now):
+                        raise BlockingIOError
+                    # The store decides when an attempt is over: by a time limit, or a cancellation.
+                    for over in attempts.keys() - {
+                        *stopping,
+                        *self._store._active_attempts().values(),
+                    }:
+                        worker.send(over)
+                        stopping[over] = now + _ANSWER_SECONDS
+        except BlockingIOError:
+            fate = f"was lost: it didn't answer for {_ANSWER_SECONDS} s"
+        except (EOFError, OSError):
+            fate = f"was lost: {_cause(ended)}"
+        for attempt in attempts.values():
+            self._store._conclude(attempt, None, f"its worker {fate}", blameless=True)
+
+    def _assign(self, worker: Connection, attempts: dict[str, Attempt]) -> bool:
+        """Send it the next rollout, if one is waiting."""
+        if (rollout := self._store._begin_next()) is None:
+            return False
+        assert rollout.attempt is not None
+        attempts[rollout.attempt.attempt_id] = rollout.attempt
+        worker.send(self._proxy._assignment(rollout, self._store._resources_of(rollout)))
+        return True
+
+
+def _cause(ended: Future[str | None]) -> str:
+    if not ended.done() or (error := ended.exception()) is None:
+        return "its process ended"
+    cause = getattr(error, "cause", error)  # Ray's wrapper adds a traceback
+    return f"{type(cause).__name__}: {cause}".splitlines()[0]
+
+
+@contextmanager
+def _ray_workers(*, this_node: bool) -> Iterator[_Launch]:
+    """Only `this_node` can reach a proxy on loopback."""
+    # Workers import this package too, and have no use for the trainer.
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    from rlfuse.train import NO_CORES, ray_cluster
+
+    class AgentWorker:
+        def work(self, *args: Any) -> str | None:
+            return work(*args)
+
+    @contextmanager
+    def launch(
+        driver: DriverAddress, agent: bytes, paths: Sequence[str]
+    ) -> Iterator[Future[str | None]]:
+        actor: Any = actors.remote()
+        try:
+            yield actor.work.remote(driver, agent, paths).future()
+        finally:
+            ray.kill(actor)
+
+    with ray_cluster():
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        actors = ray.remote(AgentWorker).options(
+            **NO_CORES,  # agents mostly wait, and a reserved CPU could keep the learner out
+            scheduling_strategy=here if this_node else "SPREAD",
+        )
+        yield launch

@@ -1,95 +1,175 @@
-"""A worker: it holds the agent, and runs each attempt that it is sent in one of its slots."""
+"""A worker of agents, and the connection by which any worker calls the driver.
+
+Ray starts a worker, which then connects: a Ray call per attempt would cost as much CPU as all else
+together. It runs each attempt in a fork, so the agent's imports cost time and memory only once.
+"""
 
 import asyncio
+import os
 import pickle
+import secrets
+import socket
+import struct
 import sys
-from collections.abc import Sequence
-from contextlib import closing, suppress
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
+from rlfuse._subprocess import Child, ChildEnded, ChildRaised
 from rlfuse._user_code import add_import_paths, describe_error
-from rlfuse.agents._agent import Assignment, Outcome
-from rlfuse.agents._command import Command
-from rlfuse.agents._link import Address, receive, send
-from rlfuse.agents._slot import Slot
+from rlfuse.agents._agent import AgentRunner, AttemptRequest, AttemptResult, Command
 
 
-async def work(driver: Address, agent: bytes, paths: Sequence[str]) -> None:
-    """Serve until the driver hangs up. The agent is pickled, and its modules may lie in `paths`.
+@dataclass(frozen=True, kw_only=True)
+class DriverAddress:
+    """Where the driver listens. Neither end unpickles anything from a peer without the secret."""
 
-    The driver sends assignments, and the ids of attempts to stop. Each gets one outcome back.
+    host: str
+    port: int
+    secret: bytes = field(repr=False)
+
+    def connect(self) -> Connection:
+        with socket.create_connection((self.host, self.port), timeout=None) as peer:
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection = Connection(peer.detach())
+        answer_challenge(connection, self.secret)
+        deliver_challenge(connection, self.secret)
+        return connection
+
+
+@contextmanager
+def accepting(
+    listener: socket.socket, host: str, serve: Callable[[Connection], None], timeout: int = 0
+) -> Iterator[DriverAddress]:
+    """Call `serve`, in a new thread, with each worker that connects. It closes the connection.
+
+    With a `timeout`, a read or write that is stuck for that many seconds raises `OSError`.
     """
-    slots = _Slots(_load(agent, paths))
-    reader, writer = await asyncio.open_connection(driver.host, driver.port)
-    writer.write(driver.secret)
+    address = DriverAddress(
+        host=host, port=listener.getsockname()[1], secret=secrets.token_bytes(32)
+    )
+    closing = threading.Event()
+    peers: dict[socket.socket, threading.Thread] = {}
 
-    async def run(assignment: Assignment) -> None:
-        send(writer, (assignment.attempt_id, await slots.run(assignment)))
+    def accept() -> None:
+        while not closing.is_set():
+            with suppress(TimeoutError, ConnectionError):
+                peer, _ = listener.accept()
+                peers[peer] = thread = threading.Thread(target=admit, args=(peer,), daemon=True)
+                thread.start()
 
-    with closing(writer), closing(slots):
-        async with asyncio.TaskGroup() as attempts:
-            with suppress(EOFError, OSError):
-                while True:
-                    if isinstance(message := await receive(reader), str):
-                        slots.stop(message)
-                    else:
-                        attempts.create_task(run(message))
-            slots.close()
+    def admit(peer: socket.socket) -> None:
+        with peer, suppress(EOFError, OSError, AuthenticationError):
+            peer.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+            for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+                peer.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", timeout, 0))
+            connection = Connection(os.dup(peer.fileno()))
+            deliver_challenge(connection, address.secret)
+            answer_challenge(connection, address.secret)
+            serve(connection)
+        del peers[peer]
 
-
-class _Slots:
-    def __init__(self, agent: Any) -> None:
-        self._agent = agent
-        self._idle: list[Slot] = []
-        self._busy: dict[str, Slot] = {}
-        self._closed = False
-
-    async def run(self, assignment: Assignment) -> Outcome:
-        if self._closed:
-            return Outcome(error="its worker was shut down")
+    with listener:
+        listener.settimeout(0.05)
+        (acceptor := threading.Thread(target=accept, daemon=True)).start()
         try:
-            slot = self._busy[assignment.attempt_id] = self._free_slot()
-        except OSError as error:
-            return Outcome(error=f"no process could be started for the agent: {error}")
-        reusable = False
-        try:
-            outcome = await slot.run(assignment)
-            # Ending a command's slot also ends whatever the command left running.
-            reusable = slot.alive and not isinstance(self._agent, Command)
-            return outcome
+            yield address
         finally:
-            del self._busy[assignment.attempt_id]
-            if reusable:
-                self._idle.append(slot)
-            else:
-                slot.close()
-
-    def stop(self, attempt_id: str) -> None:
-        if slot := self._busy.get(attempt_id):
-            slot.kill()
-
-    def close(self) -> None:
-        self._closed = True
-        for slot in self._busy.values():
-            slot.kill()
-        while self._idle:
-            self._idle.pop().close()
-
-    def _free_slot(self) -> Slot:
-        while self._idle:
-            if (slot := self._idle.pop()).alive:
-                return slot
-            slot.close()
-        return Slot(self._agent)
+            closing.set()
+            acceptor.join()
+            for peer, thread in list(peers.items()):
+                with suppress(OSError):
+                    peer.shutdown(socket.SHUT_RDWR)
+                thread.join(60)
 
 
-def _load(agent: bytes, paths: Sequence[str]) -> Any:
+def work(driver: DriverAddress, agent: bytes, paths: Sequence[str]) -> str | None:
+    """Serve until the driver sends None or hangs up, or return why the agent can't be loaded.
+
+    The agent is pickled, and its modules may lie in `paths`. The driver sends assignments, and the
+    ids of attempts to stop. Each assignment gets one result back.
+    """
     add_import_paths(paths)
     try:
         loaded = pickle.loads(agent)
     except Exception as error:
-        raise ValueError(f"a worker can't load the agent: {describe_error(error)}") from None
-    if "openai" in sys.modules:  # it imports most of itself at the first call, in every slot
+        return f"a worker can't load the agent: {describe_error(error)}"
+    if "openai" in sys.modules:  # it imports most of itself at the first call, in every fork
         with suppress(ImportError):
             __import__("openai.resources.chat")
-    return loaded
+    with driver.connect() as connection, suppress(EOFError, OSError):
+        asyncio.run(_AgentProcesses(loaded, connection).serve())
+    return None
+
+
+class _AgentProcesses:
+    """Each runs one attempt at a time. An event loop waits for them, as threads and forks clash."""
+
+    def __init__(self, agent: Any, driver: Connection) -> None:
+        self._agent, self._driver = agent, driver
+        self._idle: list[Child] = []
+        self._attempts: dict[str, asyncio.Task[AttemptResult]] = {}
+
+    async def serve(self) -> None:
+        readable = asyncio.Event()
+        asyncio.get_running_loop().add_reader(self._driver, readable.set)
+        try:
+            while True:
+                while not self._driver.poll():
+                    readable.clear()
+                    await readable.wait()
+                if (message := self._driver.recv()) is None:
+                    return
+                if isinstance(message, AttemptRequest):
+                    task = asyncio.create_task(self._run(message))
+                    self._attempts[message.attempt_id] = task
+                    task.add_done_callback(partial(self._report, message.attempt_id))
+                elif message in self._attempts:
+                    self._attempts[message].cancel()
+        finally:
+            for task in self._attempts.values():
+                task.cancel()
+            await asyncio.gather(*self._attempts.values(), return_exceptions=True)
+            for child in self._idle:
+                child.stop(patience=0)
+
+    async def _run(self, assignment: AttemptRequest) -> AttemptResult:
+        """Cancelling it kills the attempt's processes."""
+        try:
+            child = self._free_child()
+        except OSError as error:
+            return AttemptResult(error=f"no process could be started for the agent: {error}")
+        try:
+            result: AttemptResult = await child.call_async("run", assignment)
+        except ChildEnded as ended:
+            return AttemptResult(error=f"the agent's process {ended}")
+        except ChildRaised as error:
+            result = AttemptResult(error=str(error))
+        if isinstance(self._agent, Command):
+            child.stop(patience=0)  # and with it whatever the command left running
+        else:
+            self._idle.append(child)
+        return result
+
+    def _free_child(self) -> Child:
+        while self._idle:
+            if (child := self._idle.pop()).alive:
+                return child
+            child.stop(patience=0)
+        return Child.fork(AgentRunner(self._agent))
+
+    def _report(self, attempt_id: str, task: asyncio.Task[AttemptResult]) -> None:
+        del self._attempts[attempt_id]
+        if task.cancelled():
+            result = AttemptResult(error="the agent was stopped")
+        elif error := task.exception():
+            result = AttemptResult(error=f"its worker failed: {describe_error(error)}")
+        else:
+            result = task.result()
+        with suppress(OSError):  # the driver has gone
+            self._driver.send((attempt_id, result))

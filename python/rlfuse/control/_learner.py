@@ -63,7 +63,8 @@ class ControlLearner(ABC):
     def __init__(
         self, config: GymConfig, actor: TrainablePolicy, generator: torch.Generator
     ) -> None:
-        self.actor, self.threads = actor, config.train.threads
+        self.actor = actor
+        self.threads: int | None = config.train.threads  # None leaves torch's own
         self._algorithm, self._train, self._generator = config.algorithm, config.train, generator
 
     @abstractmethod

@@ -1,18 +1,41 @@
-"""Chat completions from a sampler."""
+"""Chat completions from a sampler: the policy's, or that of a model which the proxy loads."""
 
+import asyncio
 import hashlib
 import json
+import logging
+import random
+import threading
 import time
 import uuid
 import warnings
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from rlfuse._user_code import describe_error
-from rlfuse.agents._wire import ChatAnswer, ChatRequest, Message, Refusal
-from rlfuse.rollout import Chat, Completion, Prompt, Reply, Sampler, Sampling, find_parser
+from rlfuse.agents._proxy._protocol import ChatAnswer, ChatMessage, ChatRequest, Refusal
+from rlfuse.config import ModelSection, RolloutSection
+from rlfuse.rollout import (
+    Batcher,
+    BatcherClosedError,
+    BatchFailedError,
+    Chat,
+    Completion,
+    Prompt,
+    Reply,
+    Sampler,
+    Sampling,
+    context_length,
+    find_parser,
+    locate_model,
+    make_sampler,
+    sample_together,
+)
 
 DEFAULT_MAX_TOKENS = 1024
 _UNBOUNDED_CONTEXT = 1 << 20  # for a model that states no limit
@@ -20,7 +43,7 @@ _GREEDY_BELOW = 1e-4  # dividing logits by less could overflow
 
 
 @dataclass(frozen=True, kw_only=True)
-class Call:
+class ChatCall:
     request: ChatRequest
     seed: int
     sampling: Sampling | None = None  # a run's, in place of the request's
@@ -43,10 +66,10 @@ class ChatEngine:
         self._context = chat_format.context or _UNBOUNDED_CONTEXT
         self._parse = find_parser(chat_format.tool_format)
 
-    def answer(self, calls: Sequence[Call]) -> list[ChatAnswer | Refusal]:
+    def answer(self, calls: Sequence[ChatCall]) -> list[ChatAnswer | Refusal]:
         """Calls that are sampled alike share a batch. A bad one is refused alone."""
         results: dict[int, ChatAnswer | Refusal] = {}
-        batches: dict[Sampling, dict[int, Prompt]] = defaultdict(dict)
+        prompts: dict[int, tuple[Prompt, Sampling]] = {}
         for index, call in enumerate(calls):
             try:
                 tokens = self._encode(call.request)
@@ -54,13 +77,10 @@ class ChatEngine:
                 results[index] = refusal
                 continue
             sampling = _sampling(call, room=self._context - len(tokens))
-            batches[sampling][index] = Prompt(tokens, call.request.n or 1, call.seed)
-        for sampling, prompts in batches.items():
-            # Equal prompts side by side can share their prefill.
-            order = sorted(prompts, key=lambda index: list(prompts[index].tokens))
-            sampled = self._sampler.sample([prompts[index] for index in order], sampling)
-            for index, completions in zip(order, sampled, strict=True):
-                results[index] = self._write(calls[index], prompts[index], completions)
+            prompts[index] = Prompt(tokens, call.request.n or 1, call.seed), sampling
+        sampled = sample_together(self._sampler, list(prompts.values()))
+        for (index, (prompt, _)), completions in zip(prompts.items(), sampled, strict=True):
+            results[index] = self._write(calls[index], prompt, completions)
         return [results[index] for index in range(len(calls))]
 
     def _encode(self, request: ChatRequest) -> list[int]:
@@ -82,7 +102,9 @@ class ChatEngine:
             raise Refusal(400, message, "context_length_exceeded")
         return tokens
 
-    def _write(self, call: Call, prompt: Prompt, completions: Sequence[Completion]) -> ChatAnswer:
+    def _write(
+        self, call: ChatCall, prompt: Prompt, completions: Sequence[Completion]
+    ) -> ChatAnswer:
         sampled = sum(len(completion.tokens) for completion in completions)
         answer = ChatAnswer.model_validate(
             {
@@ -103,7 +125,7 @@ class ChatEngine:
             choice._support = completion.support
         return answer
 
-    def _choice(self, call: Call, index: int, completion: Completion) -> dict[str, Any]:
+    def _choice(self, call: ChatCall, index: int, completion: Completion) -> dict[str, Any]:
         text = self._sampler.text(completion)
         text = text[: min((text.find(s) for s in _stops(call.request) if s in text), default=None)]
         reply = self._read(text) if _tools(call.request) else Reply(text)
@@ -140,7 +162,7 @@ class ChatEngine:
             return Reply(text)
 
 
-def _sampling(call: Call, room: int) -> Sampling:
+def _sampling(call: ChatCall, room: int) -> Sampling:
     """An agent's stop texts hold even under a run's settings: they are part of its logic."""
     request = call.request
     temperature = 1.0 if request.temperature is None else request.temperature
@@ -163,7 +185,7 @@ def _tools(request: ChatRequest) -> list[dict[str, Any]]:
     return [] if request.tool_choice == "none" else request.tools or []
 
 
-def _as_text(message: Message) -> dict[str, Any]:
+def _as_text(message: ChatMessage) -> dict[str, Any]:
     plain = message.plain()
     if isinstance(message.content, list):
         texts: list[Any] = [part.get("text") for part in message.content]
@@ -176,3 +198,64 @@ def _as_text(message: Message) -> dict[str, Any]:
 def _call_id(*place: int) -> str:
     """Some templates show the id, so it must follow the seed. Mistral's wants nine characters."""
     return hashlib.sha256(repr(place).encode()).hexdigest()[:9]
+
+
+class ChatBatcher(Batcher[ChatCall, ChatAnswer]):
+    def __init__(self) -> None:
+        super().__init__(patience=0.2, longest=2.0)
+
+    async def ask(self, call: ChatCall) -> ChatAnswer:
+        try:
+            return await asyncio.wrap_future(self.submit(call))
+        except BatchFailedError as error:
+            raise Refusal(500, str(error)) from None
+        except BatcherClosedError:
+            raise Refusal(410, "the model is no longer served") from None
+
+
+class LocalModel:
+    """Loads and samples in a thread of its own."""
+
+    def __init__(self, path: str, tool_format: str, callers: Callable[[], int]) -> None:
+        self._calls = ChatBatcher()
+        self._loaded: Future[None] = Future()
+        self._loaded.set_running_or_notify_cancel()  # so that no single waiter can cancel it
+        self._closing = threading.Event()
+        self._thread = threading.Thread(
+            target=self._run, args=(path, tool_format, callers), daemon=True
+        )
+        self._thread.start()
+
+    async def loaded(self) -> None:
+        await asyncio.wrap_future(self._loaded)
+
+    async def complete(self, request: ChatRequest) -> ChatAnswer:
+        try:
+            await self.loaded()
+        except ValueError as error:
+            raise Refusal(404, str(error)) from None
+        seed = random.SystemRandom().getrandbits(64) if request.seed is None else request.seed
+        return await self._calls.ask(ChatCall(request=request, seed=seed % 2**64))
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join(60)
+
+    def _run(self, path: str, tool_format: str, callers: Callable[[], int]) -> None:
+        try:
+            model = ModelSection(path=locate_model(path))
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+            sampler = make_sampler(model, RolloutSection(), device=device)
+            context = context_length(model.path)
+            engine = ChatEngine(sampler, ChatFormat(context=context, tool_format=tool_format))
+        except Exception as error:
+            cause = str(error).removeprefix("model.path: ")
+            self._loaded.set_exception(ValueError(f"can't serve the model {path}: {cause}"))
+            return
+        self._loaded.set_result(None)
+        with closing(sampler), closing(self._calls):
+            while not self._closing.is_set():
+                try:
+                    self._calls.serve(engine.answer, callers)
+                except Exception:  # its callers have been told, and later ones may fare better
+                    logging.getLogger(__name__).exception("sampling from %s failed", path)

@@ -1,18 +1,70 @@
-"""Automatic prompt optimisation: beam search by textual gradients."""
+"""Automatic prompt optimisation: beam search by textual gradients.
+
+One model says what is wrong with a prompt, and another rewrites it.
+"""
 
 import asyncio
+import json
 import math
 import random
-from collections.abc import Sequence
+import re
+import string
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from rlfuse.agents._adapters import MessagesAdapter, verdict
-from rlfuse.agents._algorithm import Algorithm, Dataset, required
-from rlfuse.agents._checks import as_reward, seconds, whole
-from rlfuse.agents._resources import LLM, PromptTemplate, main_llm_name
-from rlfuse.agents._rewriting import Trial, critique_request, edit_request, fields_of, revised
+from rlfuse.agents._adapters import Conversations, MessagesAdapter, final_reward
+from rlfuse.agents._algorithms._base import Algorithm, Dataset, required
+from rlfuse.agents._records import (
+    LLM,
+    PromptTemplate,
+    as_reward,
+    main_llm_name,
+    seconds,
+    whole_number,
+)
+
+MAX_PROMPT_CHARS = 50_000
+_MAX_BRACES = 1000  # the search for tags is quadratic in unclosed ones
+_RUN_CHARS = 3000  # of each rollout, so that a batch fits a small model's context
+
+_CRITIC = """\
+An agent was run on a few tasks with the prompt template below. A higher reward is better.
+
+<template>
+{template}
+</template>
+
+{runs}
+
+Compare the runs that scored well with those that did not. In a few sentences, say what in the \
+template's wording led to the low rewards, and what one change would raise them on new tasks. \
+Do not solve the tasks, and do not write a new template."""
+
+_EDITOR = """\
+Here is a prompt template, and a review of how it performed.
+
+<template>
+{template}
+</template>
+
+<review>
+{critique}
+</review>
+
+Write a better template that acts on the review and still suits any task of this kind.{keep} \
+Reply with the new template alone."""
+
+_JINJA_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}|\{#.*?#\}|\{[{%#]", re.DOTALL)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ScoredRollout:
+    task: Any
+    score: float
+    failed: bool
+    result: Conversations
 
 
 @dataclass(kw_only=True)
@@ -68,16 +120,16 @@ class APO(Algorithm):
             raise ValueError(
                 f"diversity_temperature must be 0 or more, got {diversity_temperature}"
             )
-        self._gradient_batch_size = whole("gradient_batch_size", gradient_batch_size)
-        self._val_batch_size = whole("val_batch_size", val_batch_size)
-        self._beam_width = whole("beam_width", beam_width)
-        self._branch_factor = whole("branch_factor", branch_factor)
-        self._beam_rounds = whole("beam_rounds", beam_rounds)
+        self._gradient_batch_size = whole_number("gradient_batch_size", gradient_batch_size)
+        self._val_batch_size = whole_number("val_batch_size", val_batch_size)
+        self._beam_width = whole_number("beam_width", beam_width)
+        self._branch_factor = whole_number("branch_factor", branch_factor)
+        self._beam_rounds = whole_number("beam_rounds", beam_rounds)
         self._temperature = diversity_temperature
         self._timeout = seconds("rollout_batch_timeout", rollout_batch_timeout)
         self._run_initial_validation = run_initial_validation
         self._failure_reward = as_reward(failure_reward)
-        self._seed = whole("seed", seed, 0)
+        self._seed = whole_number("seed", seed, 0)
         self.history: list[Candidate] = []
 
     def get_best_prompt(self) -> PromptTemplate:
@@ -98,7 +150,7 @@ class APO(Algorithm):
             raise ValueError("APO needs a PromptTemplate in initial_resources to start from")
         self._name = names[0]
         try:
-            fields_of(resources[self._name])
+            _fields_of(resources[self._name])
         except ValueError as error:
             raise ValueError(f"the template {self._name!r} is malformed: {error}") from None
         if not isinstance(self.adapter, MessagesAdapter):
@@ -135,7 +187,7 @@ class APO(Algorithm):
     async def _branch(self, beam: Sequence[Candidate], number: int) -> list[Candidate]:
         """Return the new prompts. Every draw is made here, so timing can't change the search."""
         drawn = self._random.sample(beam, len(beam))
-        children, growing = [], []
+        children, rewriting = [], []
         for index in range(self._beam_width * self._branch_factor):
             parent = drawn[index // self._branch_factor % len(drawn)]
             children.append(
@@ -143,24 +195,31 @@ class APO(Algorithm):
             )
             self.history.append(children[-1])
             tasks = self._batch(self._train, self._gradient_batch_size)
-            growing.append(self._grow(children[-1], parent, tasks, self._random.getrandbits(31)))
-        if not any(await asyncio.gather(*growing)):
+            rewriting.append(
+                self._rewrite(children[-1], parent, tasks, self._random.getrandbits(31))
+            )
+        if not any(await asyncio.gather(*rewriting)):
             raise RuntimeError(f"APO can't go on, as {children[0].error}")
         for child in children:
-            twins = [old for old in self.history[: child.version] if old.prompt == child.prompt]
-            if child.prompt is not None and twins:
-                child.prompt, child.error = None, f"the rewrite repeats version {twins[0].version}"
+            repeats = [old for old in self.history[: child.version] if old.prompt == child.prompt]
+            if child.prompt is not None and repeats:
+                child.prompt, child.error = (
+                    None,
+                    f"the rewrite repeats version {repeats[0].version}",
+                )
         return [child for child in children if child.prompt is not None]
 
-    async def _grow(self, child: Candidate, parent: Candidate, tasks: Dataset, seed: int) -> bool:
+    async def _rewrite(
+        self, child: Candidate, parent: Candidate, tasks: Dataset, seed: int
+    ) -> bool:
         """Return whether both models answered."""
         assert parent.prompt is not None
-        trials = await self._try(parent, tasks, "train")
+        runs = await self._run_rollouts(parent, tasks, "train")
         try:
-            request = critique_request(parent.prompt, trials)
+            request = _critique_request(parent.prompt, runs)
             child.critique = await self._ask(self._critic, request, seed)
             answer = await self._ask(
-                self._editor, edit_request(parent.prompt, child.critique), seed
+                self._editor, _edit_request(parent.prompt, child.critique), seed
             )
         except RuntimeError as error:
             child.error = str(error)
@@ -194,15 +253,17 @@ class APO(Algorithm):
             candidate.score = await self._score(candidate, self._val)
 
     async def _score(self, candidate: Candidate, tasks: Dataset) -> float:
-        trials = await self._try(candidate, tasks, "val")
-        if failed := [trial for trial in trials if trial.failed]:
+        runs = await self._run_rollouts(candidate, tasks, "val")
+        if failed := [run for run in runs if run.failed]:
             print(
-                f"version {candidate.version}: {len(failed)} of {len(trials)} rollouts failed, "
+                f"version {candidate.version}: {len(failed)} of {len(runs)} rollouts failed, "
                 f"first: {failed[0].result.error}"
             )
-        return fmean(trial.score for trial in trials)
+        return fmean(run.score for run in runs)
 
-    async def _try(self, candidate: Candidate, tasks: Dataset, mode: str) -> list[Trial]:
+    async def _run_rollouts(
+        self, candidate: Candidate, tasks: Dataset, mode: str
+    ) -> list[_ScoredRollout]:
         store, name = self.store, f"apo-{candidate.version}"
         await store.update_resources(name, {**self.initial_resources, self._name: candidate.prompt})
         ids = [
@@ -210,19 +271,112 @@ class APO(Algorithm):
             for index in range(len(tasks))
         ]
         await store.wait_for_rollouts(rollout_ids=ids, timeout=self._timeout)
-        trials = []
+        runs = []
         for rollout in [await store.cancel_rollout(one) for one in ids]:
             spans = await store.query_spans(rollout.rollout_id)
-            reward, _ = verdict(rollout, spans)
-            trials.append(
-                Trial(
+            reward, _ = final_reward(rollout, spans)
+            runs.append(
+                _ScoredRollout(
                     task=rollout.input,
                     score=self._failure_reward if reward is None else reward,
                     failed=reward is None,
                     result=self.adapter.adapt(rollout, spans),
                 )
             )
-        return trials
+        return runs
 
     def _batch(self, tasks: Dataset, size: int) -> list[Any]:
         return [tasks[i] for i in self._random.sample(range(len(tasks)), min(size, len(tasks)))]
+
+
+def _critique_request(prompt: PromptTemplate, runs: Sequence[_ScoredRollout]) -> str:
+    shown = "\n\n".join(_show(run) for run in runs)
+    return _CRITIC.format(template=prompt.template, runs=shown)
+
+
+def _edit_request(prompt: PromptTemplate, critique: str) -> str:
+    fields = ", ".join(_fields_of(prompt))
+    keep = (
+        f" Keep these placeholders exactly as they are, and add no others: {fields}."
+        if fields
+        else ""
+    )
+    return _EDITOR.format(template=prompt.template, critique=critique, keep=keep)
+
+
+def _fields_of(prompt: PromptTemplate) -> list[str]:
+    """Return its placeholders as they are written, each once."""
+    if prompt.engine == "jinja":
+        return list(dict.fromkeys(_JINJA_TAG.findall(prompt.template)))
+    found = [
+        "{" + name + (f"!{conversion}" if conversion else "") + (f":{spec}" if spec else "") + "}"
+        for _, name, spec, conversion in string.Formatter().parse(prompt.template)
+        if name is not None
+    ]
+    return list(dict.fromkeys(found))
+
+
+def revised(prompt: PromptTemplate, answer: str) -> PromptTemplate:
+    """Read a model's answer as a template with the same placeholders, or raise `ValueError`.
+
+    The model can add no placeholder, so nothing that it writes is ever evaluated.
+    """
+    if len(answer) > MAX_PROMPT_CHARS:
+        raise ValueError(f"the rewrite is longer than {MAX_PROMPT_CHARS} characters")
+    if not (text := _unwrapped(answer)):
+        raise ValueError("the rewrite is empty")
+    repair = _checked_jinja if prompt.engine == "jinja" else _repaired_f_string
+    return replace(prompt, template=repair(text, _fields_of(prompt)))
+
+
+def _unwrapped(answer: str) -> str:
+    text = answer.rpartition("</think>")[2].strip()
+    if "<template>" in text:
+        return text.partition("<template>")[2].partition("</template>")[0].strip()
+    if text.startswith("```") and text.endswith("```") and text.count("```") == 2:
+        return text[:-3].partition("\n")[2].strip()
+    return text
+
+
+def _repaired_f_string(text: str, fields: Sequence[str]) -> str:
+    """Other braces become plain text, and a placeholder that was dropped goes at the end."""
+    kept: set[str] = set()
+
+    def repair(match: re.Match[str]) -> str:
+        kept.add(found := match[0])
+        return found * 2 if found in ("{", "}") else found
+
+    pattern = "|".join(map(re.escape, [*fields, "{{", "}}", "{", "}"]))
+    repaired = re.sub(pattern, repair, text)
+    return "\n".join([repaired, *(field for field in fields if field not in kept)])
+
+
+def _checked_jinja(text: str, fields: Sequence[str]) -> str:
+    from jinja2 import Environment, TemplateSyntaxError
+
+    if text.count("{") > _MAX_BRACES:
+        raise ValueError(f"the rewrite has more than {_MAX_BRACES} braces")
+    tags = _JINJA_TAG.findall(text)
+    if changed := {"".join(tag.split()) for tag in tags} ^ {"".join(f.split()) for f in fields}:
+        raise ValueError(f"the rewrite adds or drops {', '.join(sorted(changed))[:200]}")
+    try:
+        Environment().parse(text)
+    except (TemplateSyntaxError, RecursionError) as error:
+        raise ValueError(f"the rewrite isn't a Jinja template: {error}") from None
+    return text
+
+
+def _show(run: _ScoredRollout) -> str:
+    lines = [f"task: {json.dumps(run.task, ensure_ascii=False)}"]
+    lines += [_line(message) for talk in run.result.messages for message in talk]
+    if run.result.error:
+        lines.append(f"problem: {run.result.error}")
+    body = "\n".join(lines).encode(errors="backslashreplace").decode()
+    if len(body) > _RUN_CHARS:
+        body = f"{body[: _RUN_CHARS // 2]}\n[...]\n{body[-_RUN_CHARS // 2 :]}"
+    return f'<run reward="{run.score:g}">\n{body}\n</run>'
+
+
+def _line(message: Mapping[str, Any]) -> str:
+    calls = [json.dumps(call.get("function")) for call in message.get("tool_calls") or ()]
+    return f"{message['role']}: {' '.join([str(message.get('content') or ''), *calls]).strip()}"

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError
 
 from rlfuse.rollout import Support
 
+TRAINING = "rlfuse.training"  # in the metadata of a rollout whose main model is the policy
 _LIMITS = ("max_tokens", "max_completion_tokens")
 
 
@@ -22,34 +23,38 @@ class Refusal(Exception):
         return self.message
 
 
-class _Open(BaseModel):
+def run_ended() -> Refusal:
+    return Refusal(410, "the training run that queued this rollout has ended")
+
+
+class _PassThrough(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True)
 
 
-class Function(_Open):
+class ChatFunction(_PassThrough):
     name: str
     arguments: Any = None
 
 
-class ToolCall(_Open):
-    function: Function | None = None
+class ChatToolCall(_PassThrough):
+    function: ChatFunction | None = None
 
 
-class Message(_Open):
+class ChatMessage(_PassThrough):
     role: str
     content: str | list[dict[str, Any]] | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: list[ChatToolCall] | None = None
 
 
 _Stop = Annotated[str, Field(max_length=1000)]
 
 
-class ChatRequest(_Open):
+class ChatRequest(_PassThrough):
     model: str = ""
-    messages: list[Message] = Field(min_length=1)
+    messages: list[ChatMessage] = Field(min_length=1)
     tools: list[dict[str, Any]] | None = None
     tool_choice: Any = None
     temperature: float | None = Field(None, ge=0, allow_inf_nan=False)
@@ -72,26 +77,26 @@ class ChatRequest(_Open):
         return parse(ChatRequest, json.dumps({**defaults, **given}))
 
 
-class TokenLogprob(_Open):
+class TokenLogprob(_PassThrough):
     logprob: float
 
 
-class Logprobs(_Open):
+class ChoiceLogprobs(_PassThrough):
     content: list[TokenLogprob] | None = None
 
 
-class Choice(_Open):
-    message: Message
+class ChatChoice(_PassThrough):
+    message: ChatMessage
     finish_reason: str | None = None
-    logprobs: Logprobs | None = None
+    logprobs: ChoiceLogprobs | None = None
     token_ids: list[int] | None = None
     _support: Support | None = None  # for the learner alone: pydantic neither parses nor dumps it
 
 
-class ChatAnswer(_Open):
+class ChatAnswer(_PassThrough):
     """Token ids lie where vLLM puts them."""
 
-    choices: list[Choice] = Field(min_length=1)
+    choices: list[ChatChoice] = Field(min_length=1)
     prompt_token_ids: list[int] | None = None
 
     def as_asked(self, request: ChatRequest) -> dict[str, Any]:

@@ -12,21 +12,20 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from rlfuse._user_code import absolute_spec, is_spec
-from rlfuse.agents._agent import Assignment
-from rlfuse.agents._checks import whole
-from rlfuse.agents._records import Rollout
-from rlfuse.agents._resources import LLM, Resources, llms_in
+from rlfuse.agents._agent import AttemptRequest
+from rlfuse.agents._proxy._protocol import ChatRequest, Refusal, parse
+from rlfuse.agents._records import LLM, Resources, Rollout, llms_in, whole_number
 from rlfuse.agents._store import Store
 from rlfuse.rollout import find_parser
 
 if TYPE_CHECKING:
-    from rlfuse.agents._router import Router
+    from rlfuse.agents._proxy._server import Router
 
 _NO_KEY = "unused"  # clients insist on one
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Running:
+class _ProxyState:
     router: "Router"
     loop: asyncio.AbstractEventLoop
     host: str  # as workers reach it
@@ -54,20 +53,18 @@ class Proxy:
         self._loopback = _is_loopback(host)
         if not self._loopback and api_key is None:
             raise ValueError(f"host={host!r} isn't loopback, so the proxy needs an api_key")
-        if whole("port", port, 0) > 65535:
+        if whole_number("port", port, 0) > 65535:
             raise ValueError(f"port must be at most 65535, got {port}")
         find_parser(tool_format)
         self._host, self._port, self._api_key = host, port, api_key
-        self._max_request_bytes = whole("max_request_bytes", max_request_bytes)
+        self._max_request_bytes = whole_number("max_request_bytes", max_request_bytes)
         self._tool_format = absolute_spec(tool_format) if is_spec(tool_format) else tool_format
-        self._state: _Running | None = None
+        self._state: _ProxyState | None = None
 
     async def complete(
         self, llm: LLM, messages: Sequence[Mapping[str, Any]], **parameters: Any
     ) -> str:
         """Return a model's answer to an algorithm. It belongs to no rollout and isn't recorded."""
-        from rlfuse.agents._wire import ChatRequest, Refusal, parse
-
         running = self._running
         try:
             request = parse(ChatRequest, json.dumps({**parameters, "messages": messages}))
@@ -83,7 +80,7 @@ class Proxy:
         return content or ""
 
     @property
-    def _running(self) -> _Running:
+    def _running(self) -> _ProxyState:
         if self._state is None:
             raise RuntimeError("the proxy runs only during Trainer.fit")
         return self._state
@@ -91,8 +88,7 @@ class Proxy:
     @asynccontextmanager
     async def _serving(self, store: Store, preload: Resources) -> AsyncIterator[None]:
         # Workers import this package too, and have no use for the server's libraries.
-        from rlfuse.agents._router import Router
-        from rlfuse.agents._server import ATTEMPT_PATH, Routes, serving
+        from rlfuse.agents._proxy._server import ATTEMPT_PATH, Router, Routes, serving
 
         with self._listen(self._port) as listener:
             async with aclosing(Router(store, self._tool_format)) as router:
@@ -106,7 +102,7 @@ class Proxy:
                 )
                 host, port = _reachable(listener), listener.getsockname()[1]
                 place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-                self._state = _Running(
+                self._state = _ProxyState(
                     router=router,
                     loop=asyncio.get_running_loop(),
                     host=host,
@@ -128,7 +124,7 @@ class Proxy:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return listener
 
-    def _assignment(self, rollout: Rollout, resources: Resources) -> Assignment:
+    def _assignment(self, rollout: Rollout, resources: Resources) -> AttemptRequest:
         """Point the rollout's models at its attempt's URL."""
         assert rollout.attempt is not None
         attempt_id, key = rollout.attempt.attempt_id, self._api_key or _NO_KEY
@@ -142,7 +138,7 @@ class Proxy:
             )
             for name, llm in llms.items()
         }
-        return Assignment(
+        return AttemptRequest(
             attempt_id=attempt_id,
             rollout=rollout,
             resources={**resources, **proxied},

@@ -1,0 +1,1 @@
+"""What decides which rollouts run, and what to make of them."""

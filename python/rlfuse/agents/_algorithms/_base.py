@@ -1,0 +1,198 @@
+"""What an algorithm is, and the simplest one: a dry run, for debugging an agent."""
+
+import abc
+import asyncio
+import functools
+import inspect
+import json
+import math
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from rlfuse.agents._adapters import TrajectoryAdapter, final_reward
+from rlfuse.agents._proxy import Proxy
+from rlfuse.agents._records import FINISHED, WAITING, Resources, Rollout, Span, choice, whole_number
+from rlfuse.agents._store import Store, poll_intervals
+
+Dataset = Sequence[Any]
+
+_Result = TypeVar("_Result")
+
+_VALUE_CHARS = 500
+
+
+class Algorithm(abc.ABC):
+    """Subclass it and write `run`, sync or async. `Trainer.fit` sets the attributes first."""
+
+    store: Store
+    proxy: Proxy
+    adapter: Any
+    initial_resources: Resources
+
+    _default_adapter: Callable[[], Any] = TrajectoryAdapter
+    _replaces: tuple[str, ...] = ()  # resources that it supplies itself
+
+    @abc.abstractmethod
+    def run(self, train_dataset: Dataset | None, val_dataset: Dataset | None) -> Any:
+        """Queue rollouts in `self.store` and read their results. `fit` returns what this does."""
+
+    def _prepare(self, train_dataset: Dataset | None, val_dataset: Dataset | None) -> None:  # noqa: B027
+        """Raise on bad input, before any process is started."""
+
+
+class _FunctionAlgorithm(Algorithm):
+    _ARGUMENTS = ("store", "train_dataset", "val_dataset", "proxy", "adapter", "initial_resources")
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function)  # type: ignore[arg-type]
+        self._function = function
+        self._wanted: list[str] = []
+        for name, parameter in inspect.signature(function).parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                self._wanted = list(self._ARGUMENTS)
+            elif name in self._ARGUMENTS and parameter.kind is not parameter.POSITIONAL_ONLY:
+                self._wanted.append(name)
+            elif parameter.default is parameter.empty:
+                offer = ", ".join(self._ARGUMENTS)
+                raise TypeError(
+                    f"an algorithm can't be given {name!r}; by name it can have {offer}"
+                )
+
+    def run(self, train_dataset: Dataset | None, val_dataset: Dataset | None) -> Any:
+        offer = {**vars(self), "train_dataset": train_dataset, "val_dataset": val_dataset}
+        return self._function(**{name: offer[name] for name in self._wanted})
+
+
+def algo(function: Callable[..., Any]) -> Algorithm:
+    """Make an algorithm of a function, sync or async.
+
+    It gets those of `store`, `train_dataset`, `val_dataset`, `proxy`, `adapter` and
+    `initial_resources` that its signature names.
+    """
+    return _FunctionAlgorithm(function)
+
+
+def required(name: str, dataset: Dataset | None, algorithm: Algorithm) -> Dataset:
+    if dataset is None or not len(dataset):
+        raise ValueError(f"{type(algorithm).__name__} needs a {name} with at least one task")
+    return dataset
+
+
+def block_on(awaitable: Awaitable[_Result]) -> _Result:
+    """`asyncio.run`, also where this thread's loop is running, as in a notebook."""
+
+    async def main() -> _Result:
+        return await awaitable
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        from anyio.from_thread import start_blocking_portal
+
+        with start_blocking_portal() as portal:
+            return portal.call(main)
+    return asyncio.run(main())
+
+
+@dataclass
+class _RewardTotals:
+    rollouts: int = 0
+    rewarded: int = 0
+    total: float = 0.0
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.rewarded if self.rewarded else math.nan
+
+
+class Baseline(Algorithm):
+    """Run every task and print what happened. `fit` returns the mean reward by mode.
+
+    Without a `val_dataset`, the first `train_split` of the tasks run as "train" and the rest as
+    "val". At most `max_queue_length` rollouts wait for a worker. `span_verbosity` is "none",
+    "keys" or "key_values".
+    """
+
+    def __init__(
+        self,
+        *,
+        n_epochs: int = 1,
+        train_split: float = 0.5,
+        max_queue_length: int = 4,
+        span_verbosity: str = "keys",
+    ) -> None:
+        if not 0 <= train_split <= 1:
+            raise ValueError(f"train_split must be from 0 to 1, got {train_split!r}")
+        self._n_epochs = whole_number("n_epochs", n_epochs)
+        self._train_split = train_split
+        self._max_queue_length = whole_number("max_queue_length", max_queue_length)
+        self._verbosity = choice("span_verbosity", span_verbosity, ("none", "keys", "key_values"))
+
+    def _prepare(self, train_dataset: Dataset | None, val_dataset: Dataset | None) -> None:
+        if val_dataset is None or not len(val_dataset):
+            required("train_dataset", train_dataset, self)
+
+    async def run(self, train_dataset: Dataset | None, val_dataset: Dataset | None) -> Any:
+        by_mode: dict[str, _RewardTotals] = {}
+        unfinished: list[str] = []
+        for _ in range(self._n_epochs):
+            for mode, task in self._tasks(train_dataset, val_dataset):
+                pause = poll_intervals()
+                while await self._collect(unfinished, by_mode) >= self._max_queue_length:
+                    await asyncio.sleep(next(pause))
+                unfinished.append((await self.store.enqueue_rollout(task, mode)).rollout_id)
+        pause = poll_intervals()
+        while unfinished:
+            await asyncio.sleep(next(pause))
+            await self._collect(unfinished, by_mode)
+        for mode, totals in sorted(by_mode.items()):
+            rewarded = f"{totals.rewarded} of {totals.rollouts} rollouts"
+            print(f"{mode}: mean reward {totals.mean:.4g} over {rewarded}")
+        return {mode: totals.mean for mode, totals in sorted(by_mode.items())}
+
+    def _tasks(self, train: Dataset | None, val: Dataset | None) -> Iterator[tuple[str, Any]]:
+        train = () if train is None else train
+        cut = len(train) if val is not None else int(len(train) * self._train_split + 0.5)
+        for index in range(len(train)):
+            yield "train" if index < cut else "val", train[index]
+        if val is not None:
+            yield from (("val", val[index]) for index in range(len(val)))
+
+    async def _collect(self, unfinished: list[str], by_mode: dict[str, _RewardTotals]) -> int:
+        """Report and drop the rollouts that have finished. Return how many wait for a worker."""
+        rollouts = await self.store.query_rollouts(rollout_ids=unfinished)
+        for rollout in rollouts:
+            if rollout.status in FINISHED:
+                unfinished.remove(rollout.rollout_id)
+                await self._report(rollout, by_mode.setdefault(str(rollout.mode), _RewardTotals()))
+        return sum(rollout.status in WAITING for rollout in rollouts)
+
+    async def _report(self, rollout: Rollout, totals: _RewardTotals) -> None:
+        spans = await self.store.query_spans(rollout.rollout_id, "latest")
+        reward, error = final_reward(rollout, spans)
+        totals.rollouts += 1
+        totals.rewarded += reward is not None
+        totals.total += reward or 0.0
+        result = error or f"reward {reward:.4g}"
+        print(f"{rollout.mode} {_short(rollout.input, 60)}: {rollout.status}, {result}")
+        if self._verbosity != "none":
+            for span in spans:
+                print(f"  {self._describe(span)}")
+        lack = getattr(self.adapter.adapt(rollout, spans), "error", None)
+        if lack and not error:
+            print(f"  nothing to learn from: {lack}")
+
+    def _describe(self, span: Span) -> str:
+        parts = list(span.attributes)
+        if self._verbosity == "key_values":
+            parts = [f"{key}={_short(span.attributes[key], _VALUE_CHARS)}" for key in parts]
+        failure = f" failed: {span.error}" if span.error else ""
+        return f"{span.name}({', '.join(parts)}){failure}"
+
+
+def _short(value: Any, limit: int) -> str:
+    text = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
+    return text if len(text) <= limit else text[: limit - 3] + "..."
