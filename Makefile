@@ -107,6 +107,7 @@ lint: install
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 format: install
+	$(BIN)/python -m nanobind.stubgen --quiet -m rlfuse._native -o python/rlfuse/_native.pyi
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(NATIVE)

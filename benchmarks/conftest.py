@@ -3,7 +3,7 @@ import os
 
 import torch
 
-from rlfuse.backends import _compiled
+from rlfuse.backends import cpu_isa
 
 PACKAGES = [
     "rlfuse",
@@ -24,7 +24,7 @@ def pytest_benchmark_update_machine_info(machine_info):
     machine_info["cpu"] = {key: machine_info["cpu"].get(key) for key in kept}
     machine_info.update(
         gpu=torch.cuda.get_device_name() if torch.cuda.is_available() else None,
-        isa=_compiled.cpu_isa(),
+        isa=cpu_isa(),
         threads=torch.get_num_threads(),
         torch_huge_pages=os.environ.get("THP_MEM_ALLOC_ENABLE") == "1",
         versions={name: installed[name] for name in PACKAGES if name in installed},

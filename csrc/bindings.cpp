@@ -1,9 +1,11 @@
-// DLPack tensors in, pointers and strides out. The Python ops have already checked the shapes.
+// Each kernel takes the arguments of the `Backend` method of its name in
+// rlfuse/backends/_interface.py, and a `launch`. Records are read by the names of their fields, and
+// tensors through DLPack. The Python ops have already checked the shapes.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <stdexcept>
@@ -12,14 +14,65 @@
 #include "targets.h"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 namespace rlfuse {
 namespace {
 
-// A DLPack capsule, or None.
-using Tensor = nb::ndarray<>;
+// Python objects, under the names that they have in _native.pyi.
+namespace py {
+bool unchecked(PyObject*) { return true; }
+#define RLFUSE_PYTHON_TYPE(Type, name)                   \
+  class Type : public nb::object {                       \
+    NB_OBJECT_DEFAULT(Type, nb::object, name, unchecked) \
+  }
+#define RLFUSE_PYTHON_RECORD(Type) RLFUSE_PYTHON_TYPE(Type, "rlfuse.backends._interface." #Type)
+RLFUSE_PYTHON_TYPE(Tensor, "torch.Tensor");
+RLFUSE_PYTHON_TYPE(Dtype, "torch.dtype");
+RLFUSE_PYTHON_RECORD(AdpoConstants);
+RLFUSE_PYTHON_RECORD(Constants);
+RLFUSE_PYTHON_RECORD(Denominator);
+RLFUSE_PYTHON_RECORD(Formula);
+RLFUSE_PYTHON_RECORD(GaeInputs);
+RLFUSE_PYTHON_RECORD(Groups);
+RLFUSE_PYTHON_RECORD(Launch);
+RLFUSE_PYTHON_RECORD(Softmax);
+RLFUSE_PYTHON_RECORD(SparseRows);
+RLFUSE_PYTHON_RECORD(TdInputs);
+RLFUSE_PYTHON_RECORD(TokenInputs);
+}  // namespace py
 
-DType dtype_of(const Tensor& t) {
+// Looked up at import, and kept for good.
+struct {
+  nb::handle to_dlpack, uint8, float16, bfloat16;
+} torch;
+
+// The field `name` of a record. Its key is made once, as small losses are called often.
+#define FIELD(record, name)                                          \
+  nb::getattr(record, [] {                                           \
+    static const nb::handle key = PyUnicode_InternFromString(#name); \
+    return key;                                                      \
+  }())
+
+using Array = nb::ndarray<>;
+
+// The caller holds the tensor until the kernel returns, so its pointer outlives this view.
+Array view(nb::handle tensor) {
+  return tensor.is_none() ? Array() : nb::cast<Array>(torch.to_dlpack(tensor));
+}
+
+template <class T>
+T* data(nb::handle tensor) {
+  return tensor.is_none() ? nullptr : static_cast<T*>(view(tensor).data());
+}
+
+int64_t size(nb::handle tensor, int dimension) {
+  return nb::cast<int64_t>(FIELD(tensor, shape)[dimension]);
+}
+
+double number(nb::handle x) { return nb::cast<double>(x); }
+
+DType dtype_of(const Array& t) {
   if (!t.is_valid()) return DType::none;
   using Code = nb::dlpack::dtype_code;
   const Code code = Code(t.dtype().code);
@@ -33,153 +86,302 @@ DType dtype_of(const Tensor& t) {
   throw std::invalid_argument("the kernels cannot read this dtype");
 }
 
-template <class T>
-T* data(const Tensor& t) {
-  return t.is_valid() ? static_cast<T*>(t.data()) : nullptr;
-}
-
 // Counted from the last dimension. One that is absent or of size 1 broadcasts.
-int64_t stride(const Tensor& t, size_t from_end) {
+int64_t stride(const Array& t, size_t from_end) {
   if (!t.is_valid() || from_end > t.ndim()) return 0;
   return t.shape(t.ndim() - from_end) == 1 ? 0 : t.stride(t.ndim() - from_end);
 }
 
-Matrix matrix(const Tensor& t) { return {data<void>(t), dtype_of(t), stride(t, 2), stride(t, 1)}; }
+Matrix matrix(nb::handle tensor) {
+  const Array t = view(tensor);
+  return {t.is_valid() ? t.data() : nullptr, dtype_of(t), stride(t, 2), stride(t, 1)};
+}
 
-Rows rows(const Tensor& t) {
+Rows rows(nb::handle tensor) {
+  const Array t = view(tensor);
   const int64_t runs = t.shape(0), run = t.shape(1), width = t.shape(2);
   return {t.data(), dtype_of(t), runs * run, width, run, stride(t, 3), stride(t, 2)};
 }
 
-// The number is an index into rlfuse/backends/_compiled.py's `_ROUNDINGS`.
-Table table(const Tensor& t, double rounding) {
-  constexpr DType kRoundings[] = {DType::f32, DType::bf16, DType::f16};
-  return {t.data(), dtype_of(t), kRoundings[int(rounding)], int64_t(t.shape(1)), stride(t, 2)};
+Table table(nb::handle tensor, nb::handle rounding) {
+  const Array t = view(tensor);
+  const DType rounded = rounding.is(torch.bfloat16)  ? DType::bf16
+                        : rounding.is(torch.float16) ? DType::f16
+                                                     : DType::f32;
+  return {t.data(), dtype_of(t), rounded, int64_t(t.shape(1)), stride(t, 2)};
 }
 
-Softmax softmax(const Tensor& scales, const double* x) {
-  return {float(x[0]), float(x[1]), data<float>(scales)};
+Sequences sequences(nb::handle lead, nb::handle bounds) {
+  return {matrix(bounds), bounds.is_none() ? size(lead, 0) : size(bounds, 0) - 1, size(lead, 1)};
 }
 
-Sequences sequences(const Tensor& lead, const Tensor& bounds) {
-  const int64_t count = bounds.is_valid() ? bounds.shape(0) - 1 : lead.shape(0);
-  return {matrix(bounds), count, int64_t(lead.shape(1))};
+Softmax read(const py::Softmax& x) {
+  const auto [scales, squash, scale] =
+      nb::cast<std::tuple<nb::object, float, float>>(FIELD(x, parts)());
+  return {squash, scale, data<float>(scales)};
 }
 
-TokenInputs token_inputs(const Tensor* t) {
-  return {matrix(t[0]), matrix(t[1]), matrix(t[2]),         matrix(t[3]),
-          matrix(t[4]), matrix(t[5]), sequences(t[0], t[6])};
+TokenInputs read(const py::TokenInputs& x) {
+  return {matrix(FIELD(x, current)),
+          matrix(FIELD(x, old)),
+          matrix(FIELD(x, advantages)),
+          matrix(FIELD(x, reference)),
+          matrix(FIELD(x, weights)),
+          matrix(FIELD(x, mask)),
+          sequences(FIELD(x, current), FIELD(x, cu_seqlens))};
 }
 
-Groups groups(const Tensor& order, const Tensor& offsets) {
-  return {data<int64_t>(order), data<int64_t>(offsets), int64_t(offsets.shape(0)) - 1};
+Groups read(const py::Groups& x) {
+  const nb::object offsets = FIELD(x, offsets);
+  return {data<int64_t>(FIELD(x, order)), data<int64_t>(offsets), size(offsets, 0) - 1};
 }
 
-// Every kernel is called with its tensors and its numbers, each in the order of its record.
-template <class Args, size_t kTensors, size_t kNumbers>
-void bind(nb::class_<Kernels>& cls, const char* name,
-          void (*Kernels::*kernel)(const Args&, const Launch&),
-          Args (*unpack)(const Tensor*, const double*)) {
-  cls.def(name, [=](const Kernels& kernels, nb::list capsules,
-                    const std::array<double, kNumbers>& numbers, int parallelism, int device,
-                    uintptr_t stream) {
-    if (capsules.size() != kTensors) throw std::invalid_argument("wrong number of tensors");
-    Tensor tensors[kTensors];
-    for (size_t i = 0; i < kTensors; ++i) {
-      if (!capsules[i].is_none()) tensors[i] = nb::cast<Tensor>(capsules[i]);
-    }
-    const Args args = unpack(tensors, numbers.data());
+Denominator read(const py::Denominator& x) {
+  return {matrix(FIELD(x, tensor)), number(FIELD(x, value))};
+}
+
+Formula read(const py::Formula& x) {
+  const std::string name = nb::cast<std::string>(FIELD(x, kind));
+  const int kind = baseline::find_kind(name.c_str());
+  if (kind < 0) throw std::invalid_argument("the kernels were built without the formula " + name);
+  return {kind,
+          number(FIELD(x, summed)) != 0,
+          number(FIELD(x, sequence_level)) != 0,
+          Estimator(nb::cast<int>(FIELD(x, estimator))),
+          number(FIELD(x, straight_through)) != 0,
+          number(FIELD(x, ratio_weighted)) != 0,
+          Reduction(nb::cast<int>(FIELD(x, reduction)))};
+}
+
+Constants read(const py::Constants& x) {
+  return {float(number(FIELD(x, p0))),      float(number(FIELD(x, p1))),
+          float(number(FIELD(x, p2))),      float(number(FIELD(x, p3))),
+          float(number(FIELD(x, kl_coef))), float(number(FIELD(x, kl_max)))};
+}
+
+AdpoConstants read(const py::AdpoConstants& x) {
+  return {number(FIELD(x, tau)),
+          number(FIELD(x, alpha)),
+          number(FIELD(x, tau_min)),
+          number(FIELD(x, beta_reward)),
+          number(FIELD(x, beta_kl)),
+          number(FIELD(x, drop_failed)) != 0,
+          number(FIELD(x, length_normalize)) != 0};
+}
+
+// One run of a kernel, which holds its scratch memory.
+class Call {
+ public:
+  explicit Call(const py::Launch& x)
+      : launch_{nb::cast<int>(FIELD(x, parallelism)), nb::cast<int>(FIELD(x, device)),
+                nb::cast<uintptr_t>(FIELD(x, stream))},
+        splits_rows_(nb::cast<bool>(FIELD(x, splits_rows))) {}
+
+  // From torch's allocator, on `like`'s device, so that it is safe to free on a GPU's stream.
+  template <class T>
+  T* scratch(nb::handle like, int64_t count) {
+    held_.push_back(FIELD(like, new_empty)(count * sizeof(T), "dtype"_a = torch.uint8));
+    return data<T>(held_.back());
+  }
+
+  float* row_parts(nb::handle logits) {
+    return splits_rows_ ? scratch<float>(logits, 2 * launch_.parallelism * kPartFloats) : nullptr;
+  }
+
+  template <class Args>
+  void operator()(void (*kernel)(const Args&, const Launch&), const Args& args) const {
     nb::gil_scoped_release release;
-    (kernels.*kernel)(args, Launch{parallelism, device, stream});
-  });
+    kernel(args, launch_);
+  }
+
+ private:
+  Launch launch_;
+  bool splits_rows_;
+  std::vector<nb::object> held_;
+};
+
+int64_t runs_of(int64_t count, int64_t run) { return (count + run - 1) / run; }
+
+using py::Tensor;
+
+void bind_vocabulary(nb::class_<Kernels>& cls) {
+  cls.def(
+      "logprobs_forward",
+      [](const Kernels& k, Tensor logits, Tensor targets, Tensor mask, py::Softmax softmax,
+         Tensor logprobs, Tensor entropy, Tensor stats, py::Launch launch) {
+        Call call(launch);
+        call(k.logprobs_forward, {rows(logits), data<int64_t>(targets), data<bool>(mask),
+                                  read(softmax), data<float>(logprobs), data<float>(entropy),
+                                  data<float>(stats), call.row_parts(logits)});
+      },
+      "logits"_a, "targets"_a, "mask"_a, "softmax"_a, "logprobs"_a, "entropy"_a.none(), "stats"_a,
+      "launch"_a);
+  cls.def(
+      "logprobs_backward",
+      [](const Kernels& k, Tensor logits, Tensor targets, Tensor mask, py::Softmax softmax,
+         Tensor stats, Tensor grad_logprobs, Tensor grad_entropy, Tensor out, py::Launch launch) {
+        Call call(launch);
+        call(k.logprobs_backward, {rows(logits), data<int64_t>(targets), data<bool>(mask),
+                                   read(softmax), data<float>(stats), data<float>(grad_logprobs),
+                                   data<float>(grad_entropy), rows(out)});
+      },
+      "logits"_a, "targets"_a, "mask"_a, "softmax"_a, "stats"_a, "grad_logprobs"_a,
+      "grad_entropy"_a.none(), "out"_a, "launch"_a);
+  cls.def(
+      "full_kl_forward",
+      [](const Kernels& k, Tensor logits, Tensor ref, Tensor mask, float scale, Tensor kl,
+         Tensor stats, py::Launch launch) {
+        Call call(launch);
+        call(k.full_kl_forward, {rows(logits), rows(ref), data<bool>(mask), scale, data<float>(kl),
+                                 data<float>(stats), call.row_parts(logits)});
+      },
+      "logits"_a, "ref"_a, "mask"_a, "scale"_a, "kl"_a, "stats"_a, "launch"_a);
+  cls.def(
+      "full_kl_backward",
+      [](const Kernels& k, Tensor logits, Tensor ref, Tensor mask, float scale, Tensor stats,
+         Tensor grad, Tensor out, py::Launch launch) {
+        Call call(launch);
+        call(k.full_kl_backward, {rows(logits), rows(ref), data<bool>(mask), scale,
+                                  data<float>(stats), data<float>(grad), rows(out)});
+      },
+      "logits"_a, "ref"_a, "mask"_a, "scale"_a, "stats"_a, "grad"_a, "out"_a, "launch"_a);
 }
 
-LogprobsForward logprobs_forward(const Tensor* t, const double* x) {
-  return {rows(t[0]),        data<int64_t>(t[1]), data<bool>(t[2]),  softmax(t[7], x),
-          data<float>(t[3]), data<float>(t[4]),   data<float>(t[5]), data<float>(t[6])};
+void bind_sparse(nb::class_<Kernels>& cls) {
+  cls.def(
+      "count_kept",
+      [](const Kernels& k, Tensor logits, py::Softmax softmax, Tensor stats, Tensor thresholds,
+         Tensor counts, py::Launch launch) {
+        Call call(launch);
+        call(k.count_kept, {rows(logits), read(softmax), data<float>(stats),
+                            data<float>(thresholds), data<float>(counts)});
+      },
+      "logits"_a, "softmax"_a, "stats"_a, "thresholds"_a, "counts"_a, "launch"_a);
+  cls.def(
+      "select_kept",
+      [](const Kernels& k, Tensor logits, py::Softmax softmax, Tensor stats, Tensor thresholds,
+         Tensor uniforms, Tensor targets, Tensor offsets, Tensor ids, Tensor kept_logits,
+         py::Launch launch) {
+        Call call(launch);
+        call(k.select_kept, {rows(logits), read(softmax), data<float>(stats),
+                             data<float>(thresholds), data<float>(uniforms), data<int64_t>(targets),
+                             data<int64_t>(offsets), data<int32_t>(ids), data<float>(kept_logits)});
+      },
+      "logits"_a, "softmax"_a, "stats"_a, "thresholds"_a, "uniforms"_a, "targets"_a, "offsets"_a,
+      "ids"_a, "kept_logits"_a, "launch"_a);
+  cls.def(
+      "sampled_dots",
+      [](const Kernels& k, Tensor hidden, Tensor weight, Tensor rows, Tensor ids, Tensor out,
+         py::Launch launch) {
+        const nb::object rounding = FIELD(hidden, dtype);
+        Call call(launch);
+        call(k.sampled_dots, {table(hidden, rounding), table(weight, rounding), data<int32_t>(rows),
+                              data<int32_t>(ids), size(ids, 0), data<float>(out)});
+      },
+      "hidden"_a, "weight"_a, "rows"_a, "ids"_a, "out"_a, "launch"_a);
+  cls.def(
+      "sparse_product",
+      [](const Kernels& k, py::SparseRows sparse, Tensor dense, py::Dtype rounding, bool accumulate,
+         Tensor out, py::Launch launch) {
+        const nb::object values = FIELD(sparse, values);
+        Call call(launch);
+        call(k.sparse_product,
+             {data<int64_t>(FIELD(sparse, offsets)), data<int32_t>(FIELD(sparse, columns)),
+              data<float>(values), size(out, 0), size(values, 0), table(dense, rounding),
+              accumulate, data<float>(out)});
+      },
+      "sparse"_a, "table"_a, "rounding"_a, "accumulate"_a, "out"_a, "launch"_a);
 }
 
-LogprobsBackward logprobs_backward(const Tensor* t, const double* x) {
-  return {rows(t[0]),        data<int64_t>(t[1]), data<bool>(t[2]),  softmax(t[7], x),
-          data<float>(t[3]), data<float>(t[4]),   data<float>(t[5]), rows(t[6])};
+void bind_losses(nb::class_<Kernels>& cls) {
+  cls.def(
+      "token_loss",
+      [](const Kernels& k, py::TokenInputs inputs, py::Formula formula, py::Constants constants,
+         py::Denominator denominator, Tensor loss, Tensor slopes, Tensor summary,
+         py::Launch launch) {
+        const TokenInputs in = read(inputs);
+        Call call(launch);
+        call(k.token_loss, {in, read(formula), read(constants), read(denominator),
+                            data<float>(loss), data<float>(slopes), data<float>(summary),
+                            call.scratch<SequenceSums>(summary, in.sequences.count)});
+      },
+      "inputs"_a, "formula"_a, "constants"_a, "denominator"_a, "loss"_a, "slopes"_a.none(),
+      "summary"_a, "launch"_a);
+  cls.def(
+      "adpo_forward",
+      [](const Kernels& k, py::TokenInputs inputs, Tensor rewards, py::Groups groups,
+         py::AdpoConstants constants, py::Denominator group_count, py::Denominator token_count,
+         Tensor loss, Tensor row_slopes, Tensor summary, py::Launch launch) {
+        const TokenInputs in = read(inputs);
+        const Groups found = read(groups);
+        Call call(launch);
+        call(k.adpo_forward,
+             {in, data<float>(rewards), found, read(constants), read(group_count),
+              read(token_count), data<float>(loss), data<float>(row_slopes), data<float>(summary),
+              call.scratch<SequenceSums>(summary, in.sequences.count),
+              call.scratch<GroupSums>(summary, found.count)});
+      },
+      "inputs"_a, "rewards"_a, "groups"_a, "constants"_a, "group_count"_a, "token_count"_a,
+      "loss"_a, "row_slopes"_a, "summary"_a, "launch"_a);
+  cls.def(
+      "adpo_backward",
+      [](const Kernels& k, py::TokenInputs inputs, Tensor row_slopes, Tensor summary, Tensor grad,
+         Tensor out, py::Launch launch) {
+        Call call(launch);
+        call(k.adpo_backward, {read(inputs), data<float>(row_slopes), data<float>(summary),
+                               data<float>(grad), data<float>(out)});
+      },
+      "inputs"_a, "row_slopes"_a, "summary"_a, "grad"_a, "out"_a, "launch"_a);
+  cls.def(
+      "twin_td_loss",
+      [](const Kernels& k, py::TdInputs x, float gamma, float fixed_alpha,
+         py::Denominator denominator, Tensor loss, Tensor slopes, Tensor summary,
+         py::Launch launch) {
+        const int64_t count = size(FIELD(x, values), 1);
+        Call call(launch);
+        call(k.twin_td_loss,
+             {matrix(FIELD(x, values)), matrix(FIELD(x, next_values)),
+              matrix(FIELD(x, next_logprobs)), matrix(FIELD(x, rewards)),
+              matrix(FIELD(x, terminated)), matrix(FIELD(x, mask)), matrix(FIELD(x, alpha)), count,
+              gamma, fixed_alpha, read(denominator), data<float>(loss), data<float>(slopes),
+              data<float>(summary), call.scratch<TdSums>(summary, runs_of(count, kTdRun))});
+      },
+      "inputs"_a, "gamma"_a, "fixed_alpha"_a, "denominator"_a, "loss"_a, "slopes"_a.none(),
+      "summary"_a, "launch"_a);
 }
 
-CountKept count_kept(const Tensor* t, const double* x) {
-  return {rows(t[0]), softmax(t[4], x), data<float>(t[1]), data<float>(t[2]), data<float>(t[3])};
-}
-
-SelectKept select_kept(const Tensor* t, const double* x) {
-  return {rows(t[0]),          softmax(t[8], x),    data<float>(t[1]),
-          data<float>(t[2]),   data<float>(t[3]),   data<int64_t>(t[4]),
-          data<int64_t>(t[5]), data<int32_t>(t[6]), data<float>(t[7])};
-}
-
-SampledDots sampled_dots(const Tensor* t, const double* x) {
-  return {table(t[0], x[0]),   table(t[1], x[0]),      data<int32_t>(t[2]),
-          data<int32_t>(t[3]), int64_t(t[3].shape(0)), data<float>(t[4])};
-}
-
-SparseProduct sparse_product(const Tensor* t, const double* x) {
-  return {data<int64_t>(t[0]),    data<int32_t>(t[1]), data<float>(t[2]), int64_t(t[4].shape(0)),
-          int64_t(t[2].shape(0)), table(t[3], x[0]),   x[1] != 0,         data<float>(t[4])};
-}
-
-FullKlForward full_kl_forward(const Tensor* t, const double* x) {
-  return {rows(t[0]),        rows(t[1]),        data<bool>(t[2]), float(x[0]),
-          data<float>(t[3]), data<float>(t[4]), data<float>(t[5])};
-}
-
-FullKlBackward full_kl_backward(const Tensor* t, const double* x) {
-  return {rows(t[0]),        rows(t[1]),        data<bool>(t[2]), float(x[0]),
-          data<float>(t[3]), data<float>(t[4]), rows(t[5])};
-}
-
-TokenLoss token_loss(const Tensor* t, const double* x) {
-  return {token_inputs(t),
-          {Kind(int(x[0])), x[1] != 0, Estimator(int(x[2])), x[3] != 0, x[4] != 0,
-           Reduction(int(x[5]))},
-          {float(x[6]), float(x[7]), float(x[8]), float(x[9]), float(x[10]), float(x[11])},
-          {matrix(t[7]), x[12]},
-          data<float>(t[8]),
-          data<float>(t[9]),
-          data<float>(t[10]),
-          data<SequenceSums>(t[11])};
-}
-
-GroupAdvantages group_advantages(const Tensor* t, const double* x) {
-  return {data<float>(t[0]), groups(t[1], t[2]), Baseline(int(x[0])), x[1], data<float>(t[3])};
-}
-
-Gae gae(const Tensor* t, const double* x) {
-  return {matrix(t[0]), matrix(t[1]),      matrix(t[2]),          matrix(t[3]),
-          matrix(t[4]), matrix(t[5]),      sequences(t[0], t[6]), x[0],
-          x[1],         data<float>(t[7]), data<float>(t[8])};
-}
-
-Whiten whiten(const Tensor* t, const double* x) {
-  return {matrix(t[0]), matrix(t[1]),      int64_t(t[0].shape(0)), int64_t(t[0].shape(1)),
-          x[0],         data<float>(t[2]), data<WhitenSums>(t[3])};
-}
-
-AdpoForward adpo_forward(const Tensor* t, const double* x) {
-  return {token_inputs(t),       data<float>(t[7]),
-          groups(t[8], t[9]),    {x[0], x[1], x[2], x[3], x[4], x[5] != 0, x[6] != 0},
-          {matrix(t[10]), x[7]}, {matrix(t[11]), x[8]},
-          data<float>(t[12]),    data<float>(t[13]),
-          data<float>(t[14]),    data<SequenceSums>(t[15]),
-          data<GroupSums>(t[16])};
-}
-
-AdpoBackward adpo_backward(const Tensor* t, const double*) {
-  return {token_inputs(t), data<float>(t[7]), data<float>(t[8]), data<float>(t[9]),
-          data<float>(t[10])};
-}
-
-TwinTdLoss twin_td_loss(const Tensor* t, const double* x) {
-  return {matrix(t[0]),      matrix(t[1]),       matrix(t[2]),         matrix(t[3]),
-          matrix(t[4]),      matrix(t[5]),       matrix(t[6]),         int64_t(t[0].shape(1)),
-          float(x[0]),       float(x[1]),        {matrix(t[7]), x[2]}, data<float>(t[8]),
-          data<float>(t[9]), data<float>(t[10]), data<TdSums>(t[11])};
+void bind_advantages(nb::class_<Kernels>& cls) {
+  cls.def(
+      "group_advantages",
+      [](const Kernels& k, Tensor rewards, py::Groups groups, int baseline, double eps, Tensor out,
+         py::Launch launch) {
+        const Array given = view(rewards);
+        Call call(launch);
+        call(k.group_advantages, {given.data(), given.dtype().bits == 64, read(groups),
+                                  Baseline(baseline), eps, data<void>(out)});
+      },
+      "rewards"_a, "groups"_a, "baseline"_a, "eps"_a, "out"_a, "launch"_a);
+  cls.def(
+      "gae",
+      [](const Kernels& k, py::GaeInputs x, double gamma, double lam, Tensor advantages,
+         Tensor returns, py::Launch launch) {
+        Call call(launch);
+        call(k.gae,
+             {matrix(FIELD(x, rewards)), matrix(FIELD(x, values)), matrix(FIELD(x, next_values)),
+              matrix(FIELD(x, terminated)), matrix(FIELD(x, truncated)), matrix(FIELD(x, mask)),
+              sequences(FIELD(x, rewards), FIELD(x, cu_seqlens)), gamma, lam,
+              data<float>(advantages), data<float>(returns)});
+      },
+      "inputs"_a, "gamma"_a, "lam"_a, "advantages"_a, "returns"_a, "launch"_a);
+  cls.def(
+      "whiten",
+      [](const Kernels& k, Tensor values, Tensor mask, double eps, Tensor out, py::Launch launch) {
+        const int64_t count = size(values, 0), width = size(values, 1);
+        Call call(launch);
+        call(k.whiten, {matrix(values), matrix(mask), count, width, eps, data<float>(out),
+                        call.scratch<WhitenSums>(out, count * runs_of(width, kWhitenRun) + 1)});
+      },
+      "values"_a, "mask"_a.none(), "eps"_a, "out"_a, "launch"_a);
 }
 
 }  // namespace
@@ -187,34 +389,18 @@ TwinTdLoss twin_td_loss(const Tensor* t, const double* x) {
 
 NB_MODULE(_native, m) {
   using namespace rlfuse;
-  nb::class_<Kernels> cls(m, "Kernels");
-  bind<LogprobsForward, 8, 2>(cls, "logprobs_forward", &Kernels::logprobs_forward,
-                              logprobs_forward);
-  bind<LogprobsBackward, 8, 2>(cls, "logprobs_backward", &Kernels::logprobs_backward,
-                               logprobs_backward);
-  bind<CountKept, 5, 2>(cls, "count_kept", &Kernels::count_kept, count_kept);
-  bind<SelectKept, 9, 2>(cls, "select_kept", &Kernels::select_kept, select_kept);
-  bind<SampledDots, 5, 1>(cls, "sampled_dots", &Kernels::sampled_dots, sampled_dots);
-  bind<SparseProduct, 5, 2>(cls, "sparse_product", &Kernels::sparse_product, sparse_product);
-  bind<FullKlForward, 6, 1>(cls, "full_kl_forward", &Kernels::full_kl_forward, full_kl_forward);
-  bind<FullKlBackward, 6, 1>(cls, "full_kl_backward", &Kernels::full_kl_backward, full_kl_backward);
-  bind<TokenLoss, 12, 13>(cls, "token_loss", &Kernels::token_loss, token_loss);
-  bind<GroupAdvantages, 4, 2>(cls, "group_advantages", &Kernels::group_advantages,
-                              group_advantages);
-  bind<Gae, 9, 2>(cls, "gae", &Kernels::gae, gae);
-  bind<Whiten, 4, 1>(cls, "whiten", &Kernels::whiten, whiten);
-  bind<AdpoForward, 17, 9>(cls, "adpo_forward", &Kernels::adpo_forward, adpo_forward);
-  bind<AdpoBackward, 11, 0>(cls, "adpo_backward", &Kernels::adpo_backward, adpo_backward);
-  bind<TwinTdLoss, 12, 3>(cls, "twin_td_loss", &Kernels::twin_td_loss, twin_td_loss);
+  const auto keep = [](const char* module, const char* name) {
+    return nb::getattr(nb::module_::import_(module), name).release();
+  };
+  torch = {keep("torch.utils.dlpack", "to_dlpack"), keep("torch", "uint8"),
+           keep("torch", "float16"), keep("torch", "bfloat16")};
 
-  m.attr("PART_FLOATS") = kPartFloats;
-  m.attr("SUMS_WIDTH") = sizeof(SequenceSums) / sizeof(double);
-  static_assert(sizeof(GroupSums) == sizeof(SequenceSums));
-  static_assert(sizeof(TdSums) <= sizeof(SequenceSums));
-  m.attr("TD_RUN") = kTdRun;
-  static_assert(sizeof(WhitenSums) <= sizeof(SequenceSums));
-  m.attr("WHITEN_RUN") = kWhitenRun;
+  nb::class_<Kernels> cls(m, "Kernels");
+  bind_vocabulary(cls);
+  bind_sparse(cls);
+  bind_losses(cls);
+  bind_advantages(cls);
   m.def("usable_cpu_kernels", usable_cpu_kernels, nb::rv_policy::reference);
   m.def("cuda_kernels", cuda_kernels, nb::rv_policy::reference);
-  m.def("advise_huge_pages", advise_huge_pages);
+  m.def("advise_huge_pages", advise_huge_pages, "address"_a, "size"_a);
 }

@@ -1,5 +1,5 @@
 // What a compiled backend offers: pointers, strides and a table of functions that fill buffers.
-// The enums and the order of the records' fields mirror rlfuse/backends/_interface.py.
+// The enums mirror rlfuse/backends/_interface.py.
 // There is no code here, so nothing built for one instruction set can leak into another.
 #pragma once
 
@@ -9,19 +9,6 @@ namespace rlfuse {
 
 enum class DType : int { none, u8, i32, i64, f16, bf16, f32 };
 
-enum class Kind : int {
-  kl_only,
-  value,
-  ppo,
-  cispo,
-  sapo,
-  reinforce,
-  dro,
-  dppo_tv,
-  dppo_kl,
-  gmpo,
-  vespo
-};
 enum class Estimator : int { none, k1, k2, k3, abs };
 enum class Reduction : int { token_mean, seq_mean_token_mean, seq_mean_token_sum, none };
 enum class Baseline : int { grpo, dr_grpo, rloo };
@@ -65,8 +52,8 @@ struct Softmax {
 };
 
 struct Formula {
-  Kind kind;
-  bool sequence_level;
+  int kind;  // see math/objectives.h
+  bool summed, sequence_level;
   Estimator estimator;
   bool straight_through, ratio_weighted;
   Reduction reduction;
@@ -190,11 +177,12 @@ struct TokenLoss {
 };
 
 struct GroupAdvantages {
-  const float* rewards;
+  const void* rewards;
+  bool fp64;  // else `rewards` and `out` are fp32
   Groups groups;
   Baseline baseline;
   double eps;
-  float* out;
+  void* out;
 };
 
 struct Gae {

@@ -17,4 +17,9 @@ Targets usable_cpu_kernels();
 // "cuda" if nvcc was found, and "cuda_host" in a build for testing.
 Targets cuda_kernels();
 
+namespace baseline {
+// The number of the formula of that name in math/objectives.h, or -1. It is the same in every set.
+int find_kind(const char* name);
+}  // namespace baseline
+
 }  // namespace rlfuse

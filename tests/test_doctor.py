@@ -35,6 +35,6 @@ def crash(self, *arguments):
     ("kernel", "message"), [(spoil, "relative error"), (crash, "RuntimeError: no kernel image")]
 )
 def test_a_wrong_kernel_fails(monkeypatch, capsys, kernel, message):
-    monkeypatch.setattr(_compiled.CompiledBackend, "group_advantages", kernel)
+    monkeypatch.setattr(_compiled.CompiledBackend, "group_advantages", kernel, raising=False)
     assert main(["doctor"]) == 1
     assert f"cpu        FAILED on cpu\n  group_advantages: {message}" in capsys.readouterr().out

@@ -6,14 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlfuse.backends._interface import (
+from rlfuse.backends import (
     AdpoConstants,
     Constants,
     Denominator,
     Estimator,
     Formula,
     Groups,
-    Kind,
     Reduction,
     TokenInputs,
 )
@@ -25,7 +24,7 @@ from ._math import INFINITY, at_least, nan_where
 from ._sequences import SUMS, add_up, field, live_tokens, read, reciprocal, span, store_all
 from ._token_loss import APPROX_KL, BAD_BOUNDS, KL, TOKENS, sequence_sums
 
-_K3_ONLY = Formula(Kind.KL_ONLY.value, 0, Estimator.K3.value, 0, 0, Reduction.TOKEN_MEAN.value)
+_K3_ONLY = Formula("kl_only", 0, 0, Estimator.K3.value, 0, 0, Reduction.TOKEN_MEAN.value)
 
 
 @triton.jit
@@ -58,7 +57,7 @@ def _one_adpo_group(
     if begin == end:
         tl.store(group_sums + group * SUMS + tl.arange(0, SUMS), 0.0)
         return
-    n, best, _mean, std = moments(rewards, order, sums, begin, end, BLOCK)
+    n, best, _excess, std = moments(rewards, order, sums, begin, end, BLOCK)
     kept = n >= 2
     if DROP_FAILED:
         kept &= best > 0

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlfuse.backends._interface import GaeInputs
+from rlfuse.backends import GaeInputs
 
 from ._launch import INTERPRETED, kernel, launch, sequence_count, strided
 from ._sequences import live_tokens, read, span

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlfuse.backends._interface import Groups
+from rlfuse.backends import Groups
 
 from ._codes import GRPO, RLOO
 from ._launch import kernel, launch
@@ -45,7 +45,10 @@ def moments(
     end: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tuple:
-    """Count, best, mean and std. Measured from the best, so equal rewards give exact 0."""
+    """Count, best, the mean less the best, and std.
+
+    Measured from the best, so equal rewards give exact 0.
+    """
     zero = tl.zeros((), tl.float64)
     n, best, excess, squares = zero, zero - INFINITY, zero, zero
     for start in range(begin, end, BLOCK):
@@ -55,11 +58,12 @@ def moments(
     for start in range(begin, end, BLOCK):
         _rows, _exists, counts, reward = members(rewards, order, sums, start, end, BLOCK)
         excess += tl.sum(tl.where(counts, reward - best, 0.0))
-    mean = best + excess / at_least(n, 1.0)
+    excess /= at_least(n, 1.0)
     for start in range(begin, end, BLOCK):
         _rows, _exists, counts, reward = members(rewards, order, sums, start, end, BLOCK)
-        squares += tl.sum(tl.where(counts, (reward - mean) * (reward - mean), 0.0))
-    return n, best, mean, tl.sqrt(squares / at_least(n - 1, 1.0))
+        centred = reward - best - excess
+        squares += tl.sum(tl.where(counts, centred * centred, 0.0))
+    return n, best, excess, tl.sqrt(squares / at_least(n - 1, 1.0))
 
 
 @kernel()
@@ -67,17 +71,17 @@ def _one_group(
     rewards: tl.tensor,
     order: tl.tensor,
     offsets: tl.tensor,
-    eps: tl.tensor,
+    eps: tl.float64,
     out: tl.tensor,
     BASELINE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     begin, end = tl.load(offsets + tl.program_id(0)), tl.load(offsets + tl.program_id(0) + 1)
     if begin < end:
-        n, _best, mean, std = moments(rewards, order, None, begin, end, BLOCK)
+        n, best, excess, std = moments(rewards, order, None, begin, end, BLOCK)
         for start in range(begin, end, BLOCK):
             rows, exists, counts, reward = members(rewards, order, None, start, end, BLOCK)
-            advantage = reward - mean
+            advantage = reward - best - excess
             if BASELINE == GRPO:
                 advantage /= std + eps
             elif BASELINE == RLOO:

@@ -8,7 +8,7 @@ import numpy as np
 import triton
 from torch import Tensor
 
-from rlfuse.backends import _gpu
+from rlfuse import backends
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
@@ -34,7 +34,7 @@ def launch(function: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> 
     if 0 in grid:
         return
     # The interpreter's numpy would warn of the NaN and overflow in lanes that are masked anyway.
-    with _gpu.made_current(args[0].device), np.errstate(all="ignore"):
+    with backends.made_current(args[0].device), np.errstate(all="ignore"):
         function[grid](*args, **{"enable_fp_fusion": True, **options})
 
 

@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from rlfuse.backends._interface import Softmax
+from rlfuse.backends import Softmax
 
 from ._launch import kernel, launch
 from ._math import LN2, LOG2E, LOWEST, at_least, nan_where

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlfuse.backends import _gpu
+from rlfuse import backends
 
 from ._launch import INTERPRETED
 from ._math import INFINITY, LOWEST, at_least, tanh
@@ -41,7 +41,7 @@ def plan(*tensors: Tensor) -> Plan:
     strides = [0 if x.shape[i] == 1 else x.stride(i) for x in tensors for i in (0, 1)]
     align = 8 if width % 8 == 0 and all(stride % 8 == 0 for stride in strides) else 1
     block = min(block_size(), max(256, triton.next_power_of_2(width)))
-    wanted = _gpu.blocks_to_fill(tensors[0].device)
+    wanted = backends.blocks_to_fill(tensors[0].device)
     blocks = triton.cdiv(width, block)
     part_blocks = triton.cdiv(blocks, min(triton.cdiv(wanted, runs * run or 1), MAX_PARTS.value))
     return Plan(

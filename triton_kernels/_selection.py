@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlfuse.backends._interface import Softmax
+from rlfuse.backends import Softmax
 
 from ._launch import kernel, launch
 from ._math import INFINITY, LOG2E

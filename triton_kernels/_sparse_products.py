@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlfuse.backends._interface import SparseRows
+from rlfuse.backends import SparseRows
 
 from ._launch import INTERPRETED, kernel, launch
 from ._math import INFINITY

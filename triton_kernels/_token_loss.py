@@ -4,13 +4,14 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from rlfuse.backends._interface import Constants, Denominator, Formula, Reduction, TokenInputs
+from rlfuse.backends import Constants, Denominator, Formula, Reduction, TokenInputs
 
-from ._codes import GMPO, KL_ONLY, SEQ_MEAN_TOKEN_MEAN, TOKEN_MEAN, UNREDUCED, VESPO
+from . import _objectives
+from ._codes import SEQ_MEAN_TOKEN_MEAN, TOKEN_MEAN, UNREDUCED
 from ._kl import penalty
 from ._launch import ample_registers, kernel, launch, sequence_count, strided
 from ._math import at_least, at_most, clamp, nan_where
-from ._objectives import LOG_RATIO_LIMIT, SEQUENCE_LOG_RATIO_LIMIT, objective, statistic
+from ._objectives import LOG_RATIO_LIMIT, SEQUENCE_LOG_RATIO_LIMIT, TokenBlock
 from ._sequences import (
     SUMS,
     add_up,
@@ -39,25 +40,28 @@ def _sequence_pass(
     losses: tl.tensor, slopes: tl.tensor, sums: tl.tensor,
     p0: tl.tensor, p1: tl.tensor, p2: tl.tensor, p3: tl.tensor,
     kl_coef: tl.tensor, kl_max: tl.tensor,
-    KIND: tl.constexpr, SEQUENCE_LEVEL: tl.constexpr,
+    TERM: tl.constexpr, SUMMAND: tl.constexpr, KL_ONLY: tl.constexpr,
+    SUMMED: tl.constexpr, SEQUENCE_LEVEL: tl.constexpr,
     ESTIMATOR: tl.constexpr, STRAIGHT_THROUGH: tl.constexpr, RATIO_WEIGHTED: tl.constexpr,
     REDUCTION: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, begin, end, output, bad = span(cu_seqlens, width)
     zeros = tl.zeros((BLOCK,), tl.float32)
     total, mean, share = zeros, zeros, zeros + 1.0
-    summed: tl.constexpr = SEQUENCE_LEVEL != 0 or (KIND == GMPO or KIND == VESPO)
-    if summed or REDUCTION == SEQ_MEAN_TOKEN_MEAN:
+    constants = Constants(p0, p1, p2, p3, kl_coef, kl_max)
+    if SUMMED != 0 or REDUCTION == SEQ_MEAN_TOKEN_MEAN:
         statistics, counts = zeros, zeros
         for start in range(begin, end, BLOCK):
             columns = start + tl.arange(0, BLOCK).to(tl.int64)
             at = live_tokens(mask, mask_row, mask_step, row, columns, columns < end)
             counts += at[2].to(tl.float32)
-            if summed:
+            if SUMMED:
                 current = read(currents, current_row, current_step, at, 0.0)
                 d = current - read(olds, old_row, old_step, at, current)
-                advantage = read(advantages, advantage_row, advantage_step, at, 0.0)
-                statistics += statistic(d, advantage, p0, p1, KIND)
+                if SUMMAND is not None:
+                    advantage = read(advantages, advantage_row, advantage_step, at, 0.0)
+                    d = SUMMAND(d, advantage, constants)
+                statistics += d
         length, whole = at_least(wide_sum(counts), 1.0), wide_sum(statistics)
         total, mean = zeros + whole.to(tl.float32), zeros + (whole / length).to(tl.float32)
         if REDUCTION == SEQ_MEAN_TOKEN_MEAN:
@@ -79,9 +83,9 @@ def _sequence_pass(
         else:
             log_ratio = clamp(d, -LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
             free = tl.abs(d) <= LOG_RATIO_LIMIT
-        token = (current, old, advantage, log_ratio, free, total, mean)
-        value, slope, low, high, dual = objective(token, (p0, p1, p2, p3), KIND)
-        if KIND != KL_ONLY:
+        token = TokenBlock(current, old, advantage, log_ratio, free, total, mean)
+        value, slope, low, high, dual = TERM(token, constants)
+        if not KL_ONLY:
             # Comparisons swallow NaN, so it is put back here, once for all objectives.
             broken = (d != d) | (advantage != advantage) | (total != total)
             weight = nan_where(broken, read(weights, weight_row, weight_step, at, 1.0))
@@ -148,7 +152,18 @@ def sequence_sums(
     count = sequence_count(inputs.current, inputs.cu_seqlens)
     sums = inputs.current.new_empty((count, SUMS.value), dtype=torch.float64)
     operands = *strided(*inputs[:-1]), inputs.cu_seqlens, inputs.current.shape[1]
-    arguments = *operands, losses, slopes, sums, *constants, *formula
+    kind, *switches = formula
+    functions = getattr(_objectives, kind), getattr(_objectives, f"{kind}_summand", None)
+    arguments = (
+        *operands,
+        losses,
+        slopes,
+        sums,
+        *constants,
+        *functions,
+        kind == "kl_only",
+        *switches,
+    )
     launch(_sequence_pass, (count,), *arguments, BLOCK=512, num_warps=8, **ample_registers())
     return sums
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlfuse.backends._interface import Denominator, TdInputs
+from rlfuse.backends import Denominator, TdInputs
 
 from ._launch import kernel, launch, strided
 from ._math import at_least, at_most, nan_where

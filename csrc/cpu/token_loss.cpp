@@ -41,7 +41,7 @@ SequenceFacts first_read(const TokenLoss& a, int64_t row, const Span& span, Oper
     for (int64_t i = 0; i < n; i += kLanes) {
       const Flag live = x.mask[i] != 0;
       const Real d = x.current[i] - x.old[i];
-      sum += only(live, statistic(a.formula, a.constants, d, x.advantages[i]));
+      sum += only(live, statistic(a.formula.kind, a.constants, d, x.advantages[i]));
       count += only(live, splat(1));
     }
     total += lane_sum(sum), tokens += lane_sum(count);
@@ -52,9 +52,9 @@ SequenceFacts first_read(const TokenLoss& a, int64_t row, const Span& span, Oper
 Formula any_formula(const Formula& f) { return f; }
 
 // A formula whose switches the compiler knows, so that its loop has no branches on them.
-template <Kind kKind, Estimator kEstimator>
+template <int kKind, Estimator kEstimator>
 Formula plain_formula(const Formula& f) {
-  return {kKind, false, kEstimator, false, false, f.reduction};
+  return {kKind, false, false, kEstimator, false, false, f.reduction};
 }
 
 template <Formula (*kFormula)(const Formula&)>
@@ -101,19 +101,21 @@ void one_sequence(const TokenLoss& a, int64_t row) {
 
 // PPO's usual forms, and the KL alone, which ADPO also uses, have loops of their own.
 auto sequence_kernel(const Formula& f) {
-  const auto is = [&](Kind kind, Estimator estimator) {
-    return f.kind == kind && f.estimator == estimator && !f.sequence_level && !f.straight_through &&
+  const auto is = [&](int kind, Estimator estimator) {
+    return f.kind == kind && f.estimator == estimator && !f.summed && !f.straight_through &&
            !f.ratio_weighted;
   };
-  if (is(Kind::ppo, Estimator::none))
-    return &one_sequence<plain_formula<Kind::ppo, Estimator::none>>;
-  if (is(Kind::ppo, Estimator::k3)) return &one_sequence<plain_formula<Kind::ppo, Estimator::k3>>;
-  if (is(Kind::kl_only, Estimator::k3))
-    return &one_sequence<plain_formula<Kind::kl_only, Estimator::k3>>;
+  if (is(kind::ppo, Estimator::none))
+    return &one_sequence<plain_formula<kind::ppo, Estimator::none>>;
+  if (is(kind::ppo, Estimator::k3)) return &one_sequence<plain_formula<kind::ppo, Estimator::k3>>;
+  if (is(kind::kl_only, Estimator::k3))
+    return &one_sequence<plain_formula<kind::kl_only, Estimator::k3>>;
   return &one_sequence<any_formula>;
 }
 
 }  // namespace
+
+int find_kind(const char* name) { return kind_named(name); }
 
 void token_pass(const TokenLoss& a, const Launch& launch) {
   const auto kernel = sequence_kernel(a.formula);

@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kMaxThreads) token_loss_sequences(TokenLoss a)
     float total = 0, tokens = 0;
     for (int64_t column = span.begin + block.rank; column < span.end; column += block.size) {
       const Operands x = read_operands(a.in, column);
-      total += only(x.live, statistic(a.formula, a.constants, x.current - x.old, x.advantage));
+      total += only(x.live, statistic(a.formula.kind, a.constants, x.current - x.old, x.advantage));
       tokens += x.live;
     }
     const double whole = block.sum(total);

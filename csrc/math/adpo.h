@@ -8,8 +8,8 @@ namespace rlfuse::RLFUSE_TARGET {
 
 // The token pass that sums, for each sequence, its live tokens, l_anchor - l and k3.
 inline TokenLoss sequence_pass(const AdpoForward& a) {
-  const Formula k3_only = {Kind::kl_only, false, Estimator::k3,
-                           false,         false, Reduction::token_mean};
+  const Formula k3_only = {kind::kl_only,        false, false, Estimator::k3, false, false,
+                           Reduction::token_mean};
   return {a.in, k3_only, {0, 0, 0, 0, 1, kInfinity}, {}, nullptr, nullptr, nullptr, a.sums};
 }
 

@@ -39,6 +39,7 @@ RLFUSE_INLINE T at_most(T x, T bound) {
 }
 
 RLFUSE_INLINE bool is_finite(float x) { return fabsf(x) < kInfinity; }
+RLFUSE_INLINE bool is_finite(double x) { return fabs(x) < kInfinity; }
 
 struct Half {
   uint16_t bits;

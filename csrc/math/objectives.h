@@ -1,5 +1,5 @@
 // Each objective, as a function from a token's numbers to its loss, derivative and counters.
-// rlfuse/backends/_interface.py says what p0 to p3 are for each.
+// rlfuse/ops/_objectives.py says what p0 to p3 are for each.
 #pragma once
 
 #include "math/real.h"
@@ -14,7 +14,7 @@ struct Token {
   Real current, old, advantage;
   Real log_ratio;  // the token's or the sequence's, clamped
   Flag free;       // whether `log_ratio` is within its clamp
-  Real total;      // the sequence's sum of `statistic`
+  Real total;      // the sequence's sum of `summand`
   Real mean;       // and its mean
 };
 
@@ -23,20 +23,35 @@ struct Term {
   Flag low = Flag{}, high = Flag{}, dual = Flag{};
 };
 
-RLFUSE_INLINE bool has_statistic(const Formula& f) {
-  return f.sequence_level || f.kind == Kind::gmpo || f.kind == Kind::vespo;
+template <int kKind>
+constexpr const char* kName = nullptr;
+
+template <int kKind>
+RLFUSE_INLINE Term term(const Token& t, const Constants& c);
+
+// What a formula sums over a sequence, where it has a sum. Specialise it for anything but `d`.
+template <int kKind>
+RLFUSE_INLINE Real summand(Real d, Real, const Constants&) {
+  return d;
 }
 
-// What the objective sums over a sequence.
-RLFUSE_INLINE Real statistic(const Formula& f, const Constants& c, Real d, Real advantage) {
-  if (f.kind == Kind::gmpo) {
-    return advantage > 0 ? at_most(d, c.p1) : only(advantage < 0, at_least(d, -c.p0));
-  }
-  return f.kind == Kind::vespo ? clamp(d, -kLogRatioLimit, kLogRatioLimit) : d;
-}
+// Begins the formula `name`, a function of `t` and `c`. It gets the next number, as `kind::name`,
+// so that defining it is all that it takes to be found and called.
+constexpr int kFirstCount = __COUNTER__ + 1;
+#define RLFUSE_FORMULA(name)                                           \
+  namespace kind {                                                     \
+  constexpr int name = __COUNTER__ - kFirstCount;                      \
+  }                                                                    \
+  template <>                                                          \
+  inline constexpr const char* kName<kind::name> = #name;              \
+  template <>                                                          \
+  RLFUSE_INLINE Term term<kind::name>([[maybe_unused]] const Token& t, \
+                                      [[maybe_unused]] const Constants& c)
+
+RLFUSE_FORMULA(kl_only) { return {Real{}, Real{}}; }
 
 // Here `current` holds the values and `advantage` the returns.
-RLFUSE_INLINE Term value_error(const Token& t, const Constants& c) {
+RLFUSE_FORMULA(value_error) {
   const Real error = t.current - t.advantage;
   const Real held = at_most(at_least(t.current, t.old - c.p0), t.old + c.p0) - t.advantage;
   const Flag clipped = abs(held) > abs(error);
@@ -45,7 +60,7 @@ RLFUSE_INLINE Term value_error(const Token& t, const Constants& c) {
 }
 
 // Bounds are compared as logs: near 1, a ratio has too few digits for GSPO's 3e-4.
-RLFUSE_INLINE Term ppo(const Token& t, const Constants& c) {
+RLFUSE_FORMULA(ppo) {
   const Flag up = t.advantage > 0, down = t.advantage < 0;
   const Real held = up ? at_most(t.log_ratio, c.p1) : clamp(t.log_ratio, c.p0, at_most(c.p2, c.p3));
   const Real value = -t.advantage * exp(held);
@@ -53,12 +68,12 @@ RLFUSE_INLINE Term ppo(const Token& t, const Constants& c) {
           up && t.log_ratio > c.p1, down && at_most(t.log_ratio, c.p3) > c.p2};
 }
 
-RLFUSE_INLINE Term cispo(const Token& t, const Constants& c) {
+RLFUSE_FORMULA(cispo) {
   const Real slope = -t.advantage * exp(clamp(t.log_ratio, c.p0, c.p1));
   return {slope * t.current, slope, (t.log_ratio < c.p0), (t.log_ratio > c.p1)};
 }
 
-RLFUSE_INLINE Term sapo(const Token& t, const Constants& c) {
+RLFUSE_FORMULA(sapo) {
   const Real tau = t.advantage > 0 ? splat(c.p0) : splat(c.p1);
   const Real x = tau * expm1(t.log_ratio);
   const Real tail = exp(-abs(x)), larger = 1.0f / (1.0f + tail), smaller = tail * larger;
@@ -66,7 +81,9 @@ RLFUSE_INLINE Term sapo(const Token& t, const Constants& c) {
   return {-4.0f * t.advantage / tau * (x < 0 ? smaller : larger), only(t.free, slope)};
 }
 
-RLFUSE_INLINE Term dro(const Token& t, const Constants& c) {
+RLFUSE_FORMULA(reinforce) { return {-t.advantage * t.current, -t.advantage}; }
+
+RLFUSE_FORMULA(dro) {
   const Real d = t.current - t.old;
   return {0.5f * c.p0 * d * d - t.advantage * t.current, c.p0 * d - t.advantage};
 }
@@ -84,14 +101,23 @@ RLFUSE_INLINE Term dppo(const Token& t, const Constants& c, Real distance) {
   return {unless(low || high, slope * t.current), unless(low || high, slope), low, high};
 }
 
-RLFUSE_INLINE Term gmpo(const Token& t, const Constants& c) {
+RLFUSE_FORMULA(dppo_tv) { return dppo(t, c, abs(exp(t.current) - exp(t.old))); }
+
+RLFUSE_FORMULA(dppo_kl) { return dppo(t, c, bernoulli_kl(t)); }
+
+RLFUSE_FORMULA(gmpo) {
   const Real d = t.current - t.old;
   const Flag low = (t.advantage < 0) && (d < -c.p0), high = (t.advantage > 0) && (d > c.p1);
   const Real value = -t.advantage * exp(at_most(t.mean, kLogRatioLimit));
   return {value, unless(low || high || t.mean > kLogRatioLimit, value), low, high};
 }
 
-RLFUSE_INLINE Term vespo(const Token& t, const Constants& c) {
+template <>
+RLFUSE_INLINE Real summand<kind::gmpo>(Real d, Real advantage, const Constants& c) {
+  return advantage > 0 ? at_most(d, c.p1) : only(advantage < 0, at_least(d, -c.p0));
+}
+
+RLFUSE_FORMULA(vespo) {
   const Real growth = expm1(t.total);
   const Real log_weight =
       t.advantage >= 0 ? c.p0 * t.total - c.p1 * growth : c.p2 * t.total - c.p3 * growth;
@@ -99,32 +125,35 @@ RLFUSE_INLINE Term vespo(const Token& t, const Constants& c) {
   return {slope * t.current, slope};
 }
 
-RLFUSE_INLINE Term objective(Kind kind, const Token& t, const Constants& c) {
-  switch (kind) {
-    case Kind::value:
-      return value_error(t, c);
-    case Kind::ppo:
-      return ppo(t, c);
-    case Kind::cispo:
-      return cispo(t, c);
-    case Kind::sapo:
-      return sapo(t, c);
-    case Kind::reinforce:
-      return {-t.advantage * t.current, -t.advantage};
-    case Kind::dro:
-      return dro(t, c);
-    case Kind::dppo_tv:
-      return dppo(t, c, abs(exp(t.current) - exp(t.old)));
-    case Kind::dppo_kl:
-      return dppo(t, c, bernoulli_kl(t));
-    case Kind::gmpo:
-      return gmpo(t, c);
-    case Kind::vespo:
-      return vespo(t, c);
-    case Kind::kl_only:
-      break;
+template <>
+RLFUSE_INLINE Real summand<kind::vespo>(Real d, Real, const Constants&) {
+  return clamp(d, -kLogRatioLimit, kLogRatioLimit);
+}
+
+// New formulas go above this line. What follows runs through them all.
+constexpr int kKinds = __COUNTER__ - kFirstCount;
+
+template <int kKind = 0>
+RLFUSE_INLINE Term objective(int kind, const Token& t, const Constants& c) {
+  if constexpr (kKind + 1 < kKinds) {
+    if (kind != kKind) return objective<kKind + 1>(kind, t, c);
   }
-  return {Real{}, Real{}};
+  return term<kKind>(t, c);
+}
+
+template <int kKind = 0>
+RLFUSE_INLINE Real statistic(int kind, const Constants& c, Real d, Real advantage) {
+  if constexpr (kKind + 1 < kKinds) {
+    if (kind != kKind) return statistic<kKind + 1>(kind, c, d, advantage);
+  }
+  return summand<kKind>(d, advantage, c);
+}
+
+template <int kKind = 0>
+inline int kind_named(const char* name) {
+  if constexpr (kKind < kKinds)
+    return strcmp(name, kName<kKind>) ? kind_named<kKind + 1>(name) : kKind;
+  return -1;
 }
 
 }  // namespace rlfuse::RLFUSE_TARGET

@@ -20,12 +20,12 @@ struct SequenceFacts {
 };
 
 RLFUSE_INLINE bool needs_first_read(const Formula& f) {
-  return has_statistic(f) || f.reduction == Reduction::seq_mean_token_mean;
+  return f.summed || f.reduction == Reduction::seq_mean_token_mean;
 }
 
 RLFUSE_INLINE SequenceFacts sequence_facts(const Formula& f, double total, double tokens) {
   const double length = at_least(tokens, 1.0);
-  if (!has_statistic(f)) total = 0;
+  if (!f.summed) total = 0;
   const bool averaged = f.reduction == Reduction::seq_mean_token_mean;
   return {float(total), float(total / length), averaged ? float(1 / length) : 1.0f};
 }
@@ -47,7 +47,7 @@ RLFUSE_INLINE TokenResult token_result(const Formula& f, const Constants& c, con
                                           : clamp(d, -kLogRatioLimit, kLogRatioLimit);
   const Flag free = f.sequence_level ? mean <= kSequenceLogRatioLimit : abs(d) <= kLogRatioLimit;
   Term term = objective(f.kind, {x.current, x.old, x.advantage, log_ratio, free, total, mean}, c);
-  if (f.kind != Kind::kl_only) {
+  if (f.kind != kind::kl_only) {
     // Comparisons swallow NaN, so it is put back here, once for all objectives.
     const Real weight = is_nan(d) || is_nan(x.advantage) || is_nan(total) ? splat(kNan) : x.weight;
     term.value *= weight;

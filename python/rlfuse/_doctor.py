@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import rlfuse
-from rlfuse.backends import _compiled
+from rlfuse.backends import cpu_isa
 
 _ROWS, _TOKENS, _HIDDEN = 4, 3, 16
 # One is split across blocks and unaligned, the other takes the wide loads.
@@ -23,7 +23,7 @@ def doctor() -> bool:
     print(f"rlfuse {_version('rlfuse')}, Python {platform.python_version()}", end=", ")
     print(f"torch {torch.__version__}, Triton {_version('triton')}")
     gpu = torch.cuda.is_available()
-    print(f"CPU: {platform.machine()}, {_compiled.cpu_isa()}, {torch.get_num_threads()} threads")
+    print(f"CPU: {platform.machine()}, {cpu_isa()}, {torch.get_num_threads()} threads")
     print(f"GPU: {torch.cuda.get_device_name() if gpu else 'none'}")
     healthy = True
     for name in ("reference", "cpu", "triton", "cuda"):
@@ -52,8 +52,8 @@ def _version(package: str) -> str:
 def find_problems(backend: str, device: str) -> list[str]:
     problems = []
     for name, (function, leaf) in _checks(device).items():
-        # fp64 always goes to the reference.
-        exact = _results(function, leaf.double())
+        with rlfuse.use_backend("reference"):
+            exact = _results(function, leaf.double())
         try:
             with rlfuse.use_backend(backend):
                 ours = _results(function, leaf)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rlfuse import _native
-from rlfuse.backends import _compiled
+from rlfuse.backends import Groups, _compiled
 from support import binaries
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="built without nvcc")
@@ -28,6 +28,6 @@ def test_vocabulary_loops_load_128_bits():
 
 @pytest.mark.skipif(shutil.which("nvidia-smi") is not None, reason="there is a driver")
 def test_without_a_driver_a_launch_is_an_error_not_a_crash():
-    groups = _compiled.Groups(torch.arange(2), torch.tensor([0, 2]))
+    groups = Groups(torch.arange(2), torch.tensor([0, 2]))
     with pytest.raises(RuntimeError, match="rlfuse could not select the GPU"):
         _compiled.cuda_backend().group_advantages(torch.ones(2), groups, 0, 0.0, torch.ones(2))

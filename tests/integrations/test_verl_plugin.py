@@ -10,7 +10,7 @@ import pytest
 import torch
 from verl.trainer.ppo import core_algos
 
-from rlfuse.integrations.verl import _imports, _patch, _plugin
+from rlfuse.integrations.verl import _patch, _plugin
 from support import verl_worker
 from support.host_batches import assert_same
 
@@ -107,7 +107,7 @@ def test_a_threshold_without_fused_kernels_is_reported(monkeypatch):
 def test_a_threshold_without_the_patch_stops_verl(monkeypatch):
     actions = []
     monkeypatch.setenv("RLFUSE_SAMPLE_BELOW", "0.001")
-    monkeypatch.setattr(_imports, "when_imported", lambda name, action: actions.append(action))
+    monkeypatch.setattr(_patch, "when_imported", lambda name, action: actions.append(action))
     runpy.run_path(_plugin.__file__)
     with pytest.raises(ValueError, match="RLFUSE_SAMPLE_BELOW needs RLFUSE_VERL_PATCH=1"):
         actions[-1](core_algos)

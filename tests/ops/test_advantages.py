@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import rlfuse
+from rlfuse.backends._reference import ReferenceBackend
+from rlfuse.ops import group_numbers
 from support import oracle
 from support.accuracy import assert_accurate, assert_identical, assert_same, assert_within
 from support.batches import Batch
@@ -24,6 +26,28 @@ def test_group_advantages_match_float64(backend, dtype, estimator):
     )
     assert_within(ours, *expected)
     assert ours.dtype == torch.float32
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS)
+def test_float64_rewards_are_fused_and_keep_their_digits(backend, monkeypatch, estimator):
+    if backend.name != "reference":
+        monkeypatch.delattr(ReferenceBackend, "group_advantages")
+    small = torch.randint(1000, (14,)).double() / 2**16
+    small[3] = math.nan
+    ours = rlfuse.group_advantages(small + 1e9, 7, estimator=estimator, eps=1e-3)
+    exact = oracle.group_advantages(small, torch.arange(14) // 7, estimator, 1e-3)
+    torch.testing.assert_close(ours, exact, rtol=1e-12, atol=1e-15)
+    beyond_fp32 = torch.tensor([1e100, -1e100], dtype=torch.float64)
+    assert rlfuse.group_advantages(beyond_fp32, 2, estimator="dr_grpo").equal(beyond_fp32)
+
+
+@pytest.mark.parametrize(
+    "groups", [4, np.int64(4), list("bbbbaa"), torch.tensor([7, 7, 7, 7, 2, 2]), np.arange(6) // 4]
+)
+def test_groups_mean_the_same_on_the_host_and_the_last_may_be_short(groups):
+    assert group_numbers(groups, 6) == [0, 0, 0, 0, 1, 1]
+    ours = rlfuse.group_advantages(torch.arange(6.0), groups, estimator="dr_grpo")
+    assert ours.tolist() == [-1.5, -0.5, 0.5, 1.5, -0.5, 0.5]
 
 
 def test_a_small_spread_on_a_large_reward_survives(backend):

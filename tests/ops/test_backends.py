@@ -1,13 +1,18 @@
+import ast
 import importlib.util
+import inspect
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
+from nanobind.stubgen import StubGen
 
 import rlfuse
-from rlfuse.backends import _compiled, _reference, _select
+from rlfuse import _native
+from rlfuse.backends import _compiled, _interface, _reference, _select
 
 
 def python(code, cwd):
@@ -81,6 +86,40 @@ def test_a_gpu_without_triton_takes_cuda_or_warns_once(monkeypatch):
         assert len(caught) == 1
     finally:
         _select._automatic.cache_clear()
+
+
+def declarations(stub):
+    """Each function's arguments and result, whatever the file's formatting and order."""
+    functions = (x for x in ast.walk(ast.parse(stub)) if isinstance(x, ast.FunctionDef))
+    return {x.name: (ast.unparse(x.args), ast.unparse(x.returns)) for x in functions}
+
+
+def test_the_stub_is_the_bindings():
+    generator = StubGen(_native)
+    generator.put(_native)
+    stub = Path(rlfuse.__file__).with_name("_native.pyi").read_text()
+    assert declarations(stub) == declarations(generator.get()), "run `make format`"
+
+
+def test_the_bindings_take_the_interfaces_arguments():
+    def names(cls):
+        return {name for name in vars(cls) if not name.startswith("_")}
+
+    assert names(_native.Kernels) == names(_interface.Backend)
+    for name in names(_native.Kernels):
+        bound = ast.parse(f"def {getattr(_native.Kernels, name).__doc__}: ...").body[0].args.args
+        expected = inspect.signature(getattr(_interface.Backend, name)).parameters
+        assert [argument.arg for argument in bound] == [*expected, "launch"]
+
+
+def test_a_formula_that_was_not_built_is_an_error():
+    class Unbuilt(rlfuse.Objective):
+        def _code(self):
+            return rlfuse.PPO()._code()._replace(kind="unbuilt")
+
+    x = torch.zeros(2)
+    with pytest.raises(ValueError, match="built without the formula unbuilt"):
+        rlfuse.policy_loss(x, x, x, objective=Unbuilt())
 
 
 def test_the_widest_instruction_set_is_the_default():

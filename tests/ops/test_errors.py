@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rlfuse
-from rlfuse.ops import _checks
+from rlfuse.ops import _inputs
 from support.accuracy import run
 
 X, FLAT = torch.zeros(2, 3), torch.zeros(6)
@@ -113,7 +113,7 @@ def test_bad_bounds_raise_on_the_cpu(op, bounds):
 @pytest.fixture
 def unchecked(monkeypatch):
     """As on a GPU, where the host does not look at values."""
-    monkeypatch.setattr(_checks, "on_host", lambda x: False)
+    monkeypatch.setattr(_inputs, "on_host", lambda x: False)
 
 
 @pytest.mark.usefixtures("unchecked")

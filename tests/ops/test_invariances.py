@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 import rlfuse
 from support import oracle
 from support.accuracy import assert_accurate, assert_identical, assert_same
-from support.batches import ESTIMATORS, OBJECTIVES, REDUCTIONS, Batch
+from support.batches import ESTIMATORS, REDUCTIONS, Batch
+from support.oracle import OBJECTIVES
 
 
 @dataclass

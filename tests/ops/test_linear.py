@@ -8,8 +8,9 @@ import rlfuse
 from rlfuse.ops import _head
 from support import oracle
 from support.accuracy import assert_accurate, assert_identical, assert_same, run
-from support.batches import OBJECTIVES, REDUCTIONS, HeadBatch, flatten
+from support.batches import REDUCTIONS, HeadBatch, flatten
 from support.counting import Work
+from support.oracle import OBJECTIVES
 
 SOFTMAX = {"temperature": 0.9, "logit_scale": 1.2, "softcap": 6.0}
 

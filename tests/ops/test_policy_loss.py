@@ -6,8 +6,9 @@ import torch
 import rlfuse
 from support import oracle
 from support.accuracy import assert_accurate, assert_identical, assert_same, run
-from support.batches import ESTIMATORS, OBJECTIVES, REDUCTIONS, Batch, flatten
+from support.batches import ESTIMATORS, REDUCTIONS, Batch, flatten
 from support.counting import Work
+from support.oracle import OBJECTIVES
 
 every_objective = pytest.mark.parametrize("objective", OBJECTIVES.values(), ids=OBJECTIVES)
 

@@ -8,12 +8,13 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 import rlfuse
-from rlfuse.ops import _checks, _sparse_head
+from rlfuse.ops import _inputs, _sparse_head
 from support import oracle
 from support.accuracy import assert_accurate, assert_identical, assert_same, run
-from support.batches import OBJECTIVES, THETA, HeadBatch, flatten
+from support.batches import THETA, HeadBatch, flatten
 from support.calls import custom
 from support.counting import Work
+from support.oracle import OBJECTIVES
 
 
 def seeded(function, seed=7):
@@ -107,7 +108,7 @@ def cost(function, h, trained=(True, True)):
 @pytest.fixture
 def like_a_gpu(monkeypatch):
     """The ops may not look at values."""
-    monkeypatch.setattr(_checks, "on_host", lambda x: False)
+    monkeypatch.setattr(_inputs, "on_host", lambda x: False)
 
 
 @pytest.fixture(params=["looking", "blind"])
@@ -200,7 +201,7 @@ def test_flat_rows_take_the_dense_path_at_its_cost(either_way, call):
     sampled, exact = (call(h, chunk_bytes=rows_of(h, 3), sample_below=x) for x in (2**-12, None))
     assert_identical(run(sampled, h.hidden, h.weight), run(exact, h.hidden, h.weight))
     (rows, _, saved), (exact_rows, _, exact_saved) = cost(sampled, h), cost(exact, h)
-    assert rows <= exact_rows + _sparse_head._PROBED_ROWS * (not _checks.on_host(h.hidden))
+    assert rows <= exact_rows + _sparse_head._PROBED_ROWS * (not _inputs.on_host(h.hidden))
     assert saved < exact_saved + 20 * h.targets.numel()
 
 

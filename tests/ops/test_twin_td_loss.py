@@ -115,7 +115,7 @@ def test_a_live_nan_reaches_the_loss(backend, name, index):
 
 
 def test_a_negative_alpha_that_cannot_be_checked_gives_nan(backend, monkeypatch):
-    monkeypatch.setattr("rlfuse.ops._checks.on_host", lambda x: False)
+    monkeypatch.setattr("rlfuse.ops._inputs.on_host", lambda x: False)
     values, rest = transitions(9)
     assert rlfuse.twin_td_loss(values, **rest | {"alpha": torch.tensor(-1.0)}).loss.isnan()
 

@@ -15,13 +15,13 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
 import rlfuse
-from rlfuse import triton_kernels
-from rlfuse.backends import _gpu
-from rlfuse.backends._interface import Softmax, SparseRows
+from rlfuse import backends, triton_kernels
+from rlfuse.backends import Softmax, SparseRows
 from support import binaries
 from support.accuracy import run
-from support.batches import ESTIMATORS, OBJECTIVES, REDUCTIONS, Batch
+from support.batches import ESTIMATORS, REDUCTIONS, Batch
 from support.calls import OPS, call
+from support.oracle import OBJECTIVES
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -48,7 +48,7 @@ def compile_instead_of_launching(target):
     triton.runtime.driver.set_active(AbsentDriver(target))
     JITFunction.run = warm_up
     triton_kernels.INTERPRETED = True  # So that the backend accepts CPU tensors.
-    _gpu.blocks_to_fill = lambda device: 8 * 132
+    backends.blocks_to_fill = lambda device: 8 * 132
     return compiled
 
 

@@ -80,6 +80,26 @@ def _row_mean(x, mask):
     return (x * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
 
 
+# The cases that the suite runs on every backend.
+OBJECTIVES = {
+    "ppo": rlfuse.PPO(),
+    "dual": rlfuse.PPO(clip_low=0.1, clip_high=0.28, dual_clip=1.4, max_ratio=1.6),
+    "capped": rlfuse.PPO(clip_low=None, dual_clip=3.0, max_ratio=1.3),
+    "unclipped": rlfuse.PPO(clip_low=None, clip_high=None),
+    "gspo": rlfuse.GSPO(),
+    "cispo": rlfuse.CISPO(clip_high=0.3),
+    "cispo-sequence": rlfuse.CISPO(clip_low=0.02, clip_high=0.03, level="sequence"),
+    "sapo": rlfuse.SAPO(),
+    "sapo-sequence": rlfuse.SAPO(tau_pos=3.0, tau_neg=7.0, level="sequence"),
+    "reinforce": rlfuse.Reinforce(),
+    "dro": rlfuse.DRO(beta=0.7),
+    "dppo-tv": rlfuse.DPPO(clip_low=0.05, clip_high=0.08, max_ratio=1.3),
+    "dppo-kl": rlfuse.DPPO(divergence="kl", clip_low=0.01, clip_high=0.02),
+    "gmpo": rlfuse.GMPO(clip_low=0.2, clip_high=0.3),
+    "vespo": rlfuse.VESPO(),
+}
+
+
 def objective_loss(o, lp, old, adv, mask):
     """Per-token losses, and the low, high and dual clip flags."""
     d = lp - old

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import torch
 from tensordict import TensorDict
 
-from rlfuse.backends import _select
+from rlfuse import backends
 from support.host_batches import token_batch
 from support.tiny_models import VOCAB, tiny_model
 
@@ -88,7 +88,7 @@ def run_calls():
     results = {}
     for name, call in calls().items():
         torch.manual_seed(0)
-        with patch.object(_select, "select", wraps=_select.select) as select:
+        with patch.object(backends, "select", wraps=backends.select) as select:
             results[name] = call(), select.called
     return results
 

@@ -1,6 +1,6 @@
 """What every backend does: fill buffers that the op allocated, from input that the op checked.
 
-The enums and the order of the records' fields are mirrored in `csrc/kernels.h`.
+The enums are mirrored in `csrc/kernels.h`, and `csrc/bindings.cpp` reads the records by name.
 """
 
 from enum import IntEnum
@@ -8,22 +8,6 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-
-
-class Kind(IntEnum):
-    """A token's formula. The comments name its `Constants.p0` to `p3`."""
-
-    KL_ONLY = 0
-    VALUE = 1  # clip
-    PPO = 2  # logs of 1 - clip_low, 1 + clip_high, dual_clip, max_ratio
-    CISPO = 3  # logs of 1 - clip_low, 1 + clip_high
-    SAPO = 4  # tau_pos, tau_neg
-    REINFORCE = 5
-    DRO = 6  # beta
-    DPPO_TV = 7  # clip_low, clip_high, log of max_ratio
-    DPPO_KL = 8  # as DPPO_TV
-    GMPO = 9  # clip_low, clip_high
-    VESPO = 10  # k_pos, lambda_pos, k_neg, lambda_neg
 
 
 class Estimator(IntEnum):
@@ -41,7 +25,7 @@ class Reduction(IntEnum):
     NONE = 3
 
 
-class Baseline(IntEnum):
+class GroupBaseline(IntEnum):
     GRPO = 0
     DR_GRPO = 1
     RLOO = 2
@@ -75,9 +59,14 @@ class SparseRows(NamedTuple):
 
 
 class Formula(NamedTuple):
-    """The switches of a token loss. Triton compiles a kernel for each combination in use."""
+    """The switches of a token loss. Triton compiles a kernel for each combination in use.
 
-    kind: int
+    `kind` names a function in each backend's objectives. `summed` says that it is given a sum over
+    the sequence, and `sequence_level` that its ratio is the sequence's.
+    """
+
+    kind: str
+    summed: int
     sequence_level: int
     estimator: int
     straight_through: int
@@ -160,6 +149,15 @@ class Groups(NamedTuple):
 
     order: Tensor
     offsets: Tensor
+
+
+class Launch(NamedTuple):
+    """Where a compiled kernel runs."""
+
+    parallelism: int  # CPU threads, or the blocks that fill the GPU
+    device: int = 0
+    stream: int = 0
+    splits_rows: bool = False  # whether the vocabulary kernels need scratch for parts of rows
 
 
 # The entries of the summary vectors. A scale is 1 / denominator, which gradients still lack.
@@ -299,7 +297,8 @@ class Backend(Protocol):
 
     def group_advantages(
         self, rewards: Tensor, groups: Groups, baseline: int, eps: float, out: Tensor
-    ) -> None: ...
+    ) -> None:
+        """The one kernel that also takes fp64, since it always computes in that."""
 
     def gae(
         self, inputs: GaeInputs, gamma: float, lam: float, advantages: Tensor, returns: Tensor

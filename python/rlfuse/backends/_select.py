@@ -18,14 +18,14 @@ from rlfuse.backends._reference import ReferenceBackend
 _NAMES = ("auto", "reference", "cpu", "triton", "cuda")
 
 
-class _Request(threading.local):
+class _RequestedBackend(threading.local):
     """Thread-local, because torch.compile cannot trace a ContextVar."""
 
     def __init__(self) -> None:
         self.name = ""
 
 
-_request = _Request()
+_request = _RequestedBackend()
 
 
 @contextlib.contextmanager
@@ -49,9 +49,9 @@ def requested() -> str:
     return _request.name
 
 
-def select(request: str, tensor: torch.Tensor) -> Backend:
+def select(request: str, tensor: torch.Tensor, *, fuses_fp64: bool = False) -> Backend:
     """The backend that serves `request` for an op whose leading input is `tensor`."""
-    if tensor.dtype == torch.float64:
+    if tensor.dtype == torch.float64 and not fuses_fp64:
         return ReferenceBackend()
     return _resolve(request, "cpu" if tensor.is_cpu else tensor.device.type)[1]
 

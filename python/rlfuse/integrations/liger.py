@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from rlfuse import ops
 from rlfuse.integrations._loss_types import BY_GLOBAL_TOKENS, LossType
 from rlfuse.integrations._masked import token_mean
-from rlfuse.ops import _checks
 
 __all__ = ["LigerFusedLinearGRPOLoss"]
 
@@ -54,7 +53,7 @@ class LigerFusedLinearGRPOLoss(nn.Module):
             if value is not None and value <= 0:
                 raise ValueError(f"{name} must be above 0, got {value}")
         if sample_below is not None:
-            _checks.number("sample_below", sample_below, above=0, most=1)
+            ops.check_sample_below(sample_below)
         if chunk_size != 1:
             warnings.warn(f"rlfuse sizes its own chunks: {chunk_size=} is unused", stacklevel=2)
         # Attributes, as in Liger, since callers schedule them between steps.

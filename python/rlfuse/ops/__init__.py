@@ -6,8 +6,9 @@ from rlfuse.ops._full_kl import full_kl
 from rlfuse.ops._gae import discounted_returns, gae
 from rlfuse.ops._group_advantages import group_advantages, robust_weights
 from rlfuse.ops._head import GPU_CHUNK_ROWS
+from rlfuse.ops._inputs import GroupIds, group_numbers
 from rlfuse.ops._linear_adpo_loss import linear_adpo_loss
-from rlfuse.ops._linear_logprobs import linear_logprobs
+from rlfuse.ops._linear_logprobs import check_sample_below, linear_logprobs
 from rlfuse.ops._linear_policy_loss import linear_policy_loss
 from rlfuse.ops._objectives import (
     CISPO,

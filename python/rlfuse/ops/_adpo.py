@@ -7,17 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlfuse.backends import _memory, _select
-from rlfuse.backends._interface import (
+from rlfuse import backends
+from rlfuse.backends import (
     ADPO_SUMMARY,
     AdpoConstants,
     Denominator,
     Groups,
     TokenInputs,
 )
-from rlfuse.ops import _checks, _library
-from rlfuse.ops._groups import GroupIds, find_groups
-from rlfuse.ops._layout import Layout
+from rlfuse.ops import _inputs, _library
+from rlfuse.ops._inputs import GroupIds, Layout, find_groups
 from rlfuse.ops._results import Loss
 
 
@@ -43,17 +42,17 @@ class ADPO:
         self._constants()
 
     def _constants(self) -> AdpoConstants:
-        adaptive = _checks.switch("use_adaptive_tau", self.use_adaptive_tau)
-        alpha = _checks.number("adaptive_tau_alpha", self.adaptive_tau_alpha)
-        least = _checks.number("adaptive_tau_min", self.adaptive_tau_min, above=0)
+        adaptive = _inputs.switch("use_adaptive_tau", self.use_adaptive_tau)
+        alpha = _inputs.number("adaptive_tau_alpha", self.adaptive_tau_alpha)
+        least = _inputs.number("adaptive_tau_min", self.adaptive_tau_min, above=0)
         return AdpoConstants(
-            _checks.number("tau", self.tau, above=0),
+            _inputs.number("tau", self.tau, above=0),
             alpha if adaptive else 0.0,
             least if adaptive else 0.0,
-            _checks.number("beta_reward", self.beta_reward, above=0),
-            _checks.number("beta_anchor_kl", self.beta_anchor_kl, least=0),
-            float(_checks.switch("drop_all_failed_prompts", self.drop_all_failed_prompts)),
-            float(_checks.switch("length_normalize", self.length_normalize)),
+            _inputs.number("beta_reward", self.beta_reward, above=0),
+            _inputs.number("beta_anchor_kl", self.beta_anchor_kl, least=0),
+            float(_inputs.switch("drop_all_failed_prompts", self.drop_all_failed_prompts)),
+            float(_inputs.switch("length_normalize", self.length_normalize)),
         )
 
 
@@ -78,7 +77,7 @@ def adpo_loss(
     group, and a group left with one row leaves both means. `group_count` and `token_count` replace
     the denominators, for micro-batches of whole groups. To split groups, see `adpo_advantages`.
     """
-    layout = Layout("logprobs", _checks.floats("logprobs", logprobs), mask, cu_seqlens)
+    layout = Layout("logprobs", _inputs.floats("logprobs", logprobs), mask, cu_seqlens)
     call = describe(layout, anchor_logprobs, rewards, groups, objective, group_count, token_count)
     return evaluate(layout.lead, call)
 
@@ -100,7 +99,7 @@ def adpo_advantages(
     Score the whole batch without gradients and call this. Then, however the rows are split,
     policy losses with these advantages, `Reinforce()` and `denominator=1` add up to that gradient.
     """
-    layout = Layout("logprobs", _checks.floats("logprobs", logprobs).detach(), mask, cu_seqlens)
+    layout = Layout("logprobs", _inputs.floats("logprobs", logprobs).detach(), mask, cu_seqlens)
     call = describe(layout, anchor_logprobs, rewards, groups, objective, group_count, token_count)
     advantages, result = linearize(layout.lead, call)
     return layout.restore(advantages), result
@@ -134,17 +133,17 @@ def describe(
 ) -> AdpoCall:
     if not isinstance(objective, ADPO):
         raise TypeError(f"objective must be an ADPO, got {objective!r}")
-    rewards = _checks.rewards("rewards", rewards, layout.lead)
+    rewards = _inputs.rewards("rewards", rewards, layout.lead)
     return AdpoCall(
         layout.optional("anchor_logprobs", anchor_logprobs),
         layout.mask,
         layout.cu_seqlens,
-        _checks.shaped("rewards", rewards, (layout.count,)),
+        _inputs.shaped("rewards", rewards, (layout.count,)),
         *find_groups(groups, rewards),
         list(objective._constants()),
-        *_checks.denominator("group_count", group_count, rewards),
-        *_checks.denominator("token_count", token_count, rewards),
-        _select.requested(),
+        *_inputs.denominator("group_count", group_count, rewards),
+        *_inputs.denominator("token_count", token_count, rewards),
+        backends.requested(),
     )
 
 
@@ -187,11 +186,11 @@ def _forward(
     fixed_token_count: float,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    _checks.cu_seqlens_values(cu_seqlens, logprobs.shape[1])
-    _checks.denominator_value("group_count", group_count)
-    _checks.denominator_value("token_count", token_count)
+    _inputs.cu_seqlens_values(cu_seqlens, logprobs.shape[1])
+    _inputs.denominator_value("group_count", group_count)
+    _inputs.denominator_value("token_count", token_count)
     outputs = _allocate(logprobs, anchor, mask, cu_seqlens, rewards)
-    _select.select(backend, logprobs).adpo_forward(
+    backends.select(backend, logprobs).adpo_forward(
         TokenInputs(logprobs, anchor, None, anchor, None, mask, cu_seqlens),
         rewards,
         Groups(order, offsets),
@@ -215,7 +214,7 @@ def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, *_: None) -> tuple
 
 
 def _allocate_gradient(logprobs: Tensor, *_: Any) -> Tensor:
-    return _memory.empty(logprobs, logprobs.shape, _checks.working_dtype(logprobs))
+    return backends.empty(logprobs, logprobs.shape, _inputs.working_dtype(logprobs))
 
 
 def _gradient(
@@ -229,10 +228,10 @@ def _gradient(
     backend: str,
 ) -> Tensor:
     out = _allocate_gradient(logprobs)
-    if cu_seqlens is not None and not _checks.on_host(cu_seqlens):
+    if cu_seqlens is not None and not _inputs.on_host(cu_seqlens):
         out.fill_(torch.nan)  # Unchecked bounds may leave tokens out of every sequence.
     inputs = TokenInputs(logprobs, anchor, None, anchor, None, mask, cu_seqlens)
-    _select.select(backend, logprobs).adpo_backward(inputs, row_slopes, summary, grad, out)
+    backends.select(backend, logprobs).adpo_backward(inputs, row_slopes, summary, grad, out)
     return out
 
 

@@ -6,11 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from rlfuse.backends._interface import Reduction
-from rlfuse.backends._reference.objectives import LOG_RATIO_LIMIT
-from rlfuse.backends._reference.token_loss import token_shares
-from rlfuse.backends._segments import Sequences, grand_total
-from rlfuse.ops import _checks
+from rlfuse.backends import LOG_RATIO_LIMIT, Reduction, Sequences, grand_total, token_shares
+from rlfuse.ops import _inputs
 from rlfuse.ops._token_loss import TokenLoss
 
 
@@ -59,7 +56,7 @@ def evaluate(objective: CustomObjective, call: TokenLoss) -> Tensor:
         _sequences=sequences,
     )
     name = "the objective's result"
-    value = _checks.shaped(name, _checks.floats(name, objective(tokens), logprobs), logprobs.shape)
+    value = _inputs.shaped(name, _inputs.floats(name, objective(tokens), logprobs), logprobs.shape)
     broken = tokens.log_ratio.isnan() | tokens.advantages.isnan()
     value = value * torch.where(broken, torch.nan, 1.0)
     if inputs.weights is not None:

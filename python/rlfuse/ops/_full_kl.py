@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlfuse.backends import _select
-from rlfuse.ops import _checks, _library, _rows
+from rlfuse import backends
+from rlfuse.ops import _inputs, _library
 from rlfuse.ops._token_logprobs import allocate_gradient
 
 
@@ -14,19 +14,19 @@ def full_kl(
     logits: Tensor, ref_logits: Tensor, mask: Tensor | None = None, *, temperature: float = 1.0
 ) -> Tensor:
     """KL(policy || reference) per token, over the whole vocabulary: `[..., V]` to `[...]`."""
-    logits = _rows.vectors("logits", logits)
-    ref = _checks.constant("ref_logits", ref_logits, logits)
-    _checks.shaped("ref_logits", ref, logits.shape)
+    logits = _inputs.vectors("logits", logits)
+    ref = _inputs.constant("ref_logits", ref_logits, logits)
+    _inputs.shaped("ref_logits", ref, logits.shape)
     live = logits.new_ones(logits.shape[:-1], dtype=torch.bool)
     if mask is not None:
-        live = (_checks.flags("mask", mask, live) != 0).contiguous()
-    scale = 1 / _checks.number("temperature", temperature, above=0)
-    kl: Tensor = _op(logits, ref, live, scale, _select.requested())[0]
+        live = (_inputs.flags("mask", mask, live) != 0).contiguous()
+    scale = 1 / _inputs.number("temperature", temperature, above=0)
+    kl: Tensor = _op(logits, ref, live, scale, backends.requested())[0]
     return kl
 
 
 def _allocate(logits: Tensor, ref: Tensor, mask: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    dtype = _checks.working_dtype(logits)
+    dtype = _inputs.working_dtype(logits)
     return mask.new_empty(mask.shape, dtype=dtype), mask.new_empty((mask.numel(), 5), dtype=dtype)
 
 
@@ -34,8 +34,8 @@ def _forward(
     logits: Tensor, ref: Tensor, mask: Tensor, scale: float, backend: str
 ) -> tuple[Tensor, Tensor]:
     kl, stats = _allocate(logits, ref, mask)
-    _select.select(backend, logits).full_kl_forward(
-        _rows.as_3d(logits), _rows.as_3d(ref), mask.flatten(), scale, kl.view(-1), stats
+    backends.select(backend, logits).full_kl_forward(
+        _inputs.as_3d(logits), _inputs.as_3d(ref), mask.flatten(), scale, kl.view(-1), stats
     )
     return kl, stats
 
@@ -47,7 +47,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor, _: None) -> tuple[Tensor]:
-    return (_gradient_op(*saved, _rows.flat_gradient(grad, saved[-1]), ctx.scale, ctx.backend),)
+    return (_gradient_op(*saved, _inputs.flat_gradient(grad, saved[-1]), ctx.scale, ctx.backend),)
 
 
 def _gradient(
@@ -60,8 +60,14 @@ def _gradient(
     backend: str,
 ) -> Tensor:
     out = allocate_gradient(logits)
-    _select.select(backend, logits).full_kl_backward(
-        _rows.as_3d(logits), _rows.as_3d(ref), mask.flatten(), scale, stats, grad, _rows.as_3d(out)
+    backends.select(backend, logits).full_kl_backward(
+        _inputs.as_3d(logits),
+        _inputs.as_3d(ref),
+        mask.flatten(),
+        scale,
+        stats,
+        grad,
+        _inputs.as_3d(out),
     )
     return out
 

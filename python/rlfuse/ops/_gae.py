@@ -4,11 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from rlfuse.backends import _memory, _select
-from rlfuse.backends._interface import GaeInputs
-from rlfuse.backends._segments import Sequences
-from rlfuse.ops import _checks, _library
-from rlfuse.ops._layout import Layout
+from rlfuse import backends
+from rlfuse.backends import GaeInputs, Sequences
+from rlfuse.ops import _inputs, _library
+from rlfuse.ops._inputs import Layout
 
 
 def gae(
@@ -29,7 +28,7 @@ def gae(
     live value (0 at the end), or from `next_values`. `terminated` zeroes the bootstrap, and either
     flag cuts the trace.
     """
-    layout = Layout("rewards", _checks.floats("rewards", rewards).detach(), mask, cu_seqlens)
+    layout = Layout("rewards", _inputs.floats("rewards", rewards).detach(), mask, cu_seqlens)
     if truncated is not None and next_values is None:
         raise ValueError("next_values must be given with truncated, to bootstrap from, got None")
     inputs = GaeInputs(
@@ -53,21 +52,21 @@ def discounted_returns(
     cu_seqlens: Tensor | None = None,
 ) -> Tensor:
     """`G_t = r_t + gamma G_(t+1)` over each sequence's live tokens."""
-    layout = Layout("rewards", _checks.floats("rewards", rewards).detach(), mask, cu_seqlens)
+    layout = Layout("rewards", _inputs.floats("rewards", rewards).detach(), mask, cu_seqlens)
     inputs = GaeInputs(layout.lead, None, None, None, None, layout.mask, layout.cu_seqlens)
     return layout.restore(_scan(inputs, gamma, 1.0)[1])
 
 
 def _scan(inputs: GaeInputs, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
-    gamma = _checks.number("gamma", gamma, least=0, most=1)
-    lam = _checks.number("lam", lam, least=0, most=1)
-    advantages, returns = _op(*inputs, gamma, lam, _select.requested())
+    gamma = _inputs.number("gamma", gamma, least=0, most=1)
+    lam = _inputs.number("lam", lam, least=0, most=1)
+    advantages, returns = _op(*inputs, gamma, lam, backends.requested())
     return advantages, returns
 
 
 def _allocate(rewards: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    shape, dtype = rewards.shape, _checks.working_dtype(rewards)
-    return _memory.empty(rewards, shape, dtype), _memory.empty(rewards, shape, dtype)
+    shape, dtype = rewards.shape, _inputs.working_dtype(rewards)
+    return backends.empty(rewards, shape, dtype), backends.empty(rewards, shape, dtype)
 
 
 def _forward(
@@ -82,11 +81,11 @@ def _forward(
     lam: float,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    _checks.cu_seqlens_values(cu_seqlens, rewards.shape[1])
+    _inputs.cu_seqlens_values(cu_seqlens, rewards.shape[1])
     inputs = GaeInputs(rewards, values, next_values, terminated, truncated, mask, cu_seqlens)
     advantages, returns = _allocate(rewards)
-    _select.select(backend, rewards).gae(inputs, gamma, lam, advantages, returns)
-    if cu_seqlens is not None and not _checks.on_host(cu_seqlens):
+    backends.select(backend, rewards).gae(inputs, gamma, lam, advantages, returns)
+    if cu_seqlens is not None and not _inputs.on_host(cu_seqlens):
         # No one sequence's scan can tell that the bounds overlap.
         sequences = Sequences(rewards, None, cu_seqlens)
         return sequences.checked(advantages), sequences.checked(returns)

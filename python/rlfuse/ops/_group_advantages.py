@@ -5,13 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlfuse.backends import _select
-from rlfuse.backends._interface import Baseline, Groups
-from rlfuse.backends._segments import Segments
-from rlfuse.ops import _checks, _library
-from rlfuse.ops._groups import GroupIds, find_groups
+from rlfuse import backends
+from rlfuse.backends import GroupBaseline, Groups, Segments
+from rlfuse.ops import _inputs, _library
+from rlfuse.ops._inputs import GroupIds, find_groups
 
-_BASELINES = {"grpo": Baseline.GRPO, "dr_grpo": Baseline.DR_GRPO, "rloo": Baseline.RLOO}
+_BASELINES = {
+    "grpo": GroupBaseline.GRPO,
+    "dr_grpo": GroupBaseline.DR_GRPO,
+    "rloo": GroupBaseline.RLOO,
+}
 
 
 def group_advantages(
@@ -23,10 +26,10 @@ def group_advantages(
     `(R - mean) n / (n - 1)`. `groups` is an id per row, or an int for that many consecutive rows.
     Equal rewards get exactly 0. So does a reward that is not finite, which counts as missing.
     """
-    rewards = _checks.rewards("rewards", rewards)
-    baseline = _BASELINES[_checks.choice("estimator", estimator, _BASELINES)].value
-    eps = _checks.number("eps", eps, least=0)
-    out: Tensor = _op(rewards, *find_groups(groups, rewards), baseline, eps, _select.requested())
+    rewards = _inputs.rewards("rewards", rewards)
+    baseline = _BASELINES[_inputs.choice("estimator", estimator, _BASELINES)].value
+    eps = _inputs.number("eps", eps, least=0)
+    out: Tensor = _op(rewards, *find_groups(groups, rewards), baseline, eps, backends.requested())
     return out
 
 
@@ -36,8 +39,8 @@ def robust_weights(returns: Tensor, groups: GroupIds, *, robustness_coef: float 
     A row of domain g gets `B (1 / G + robustness_coef [g is worst]) / n_g`. The worst domain has
     the lowest mean of its finite returns, and ties share.
     """
-    returns = _checks.rewards("returns", returns)
-    coef = _checks.number("robustness_coef", robustness_coef, least=0)
+    returns = _inputs.rewards("returns", returns)
+    coef = _inputs.number("robustness_coef", robustness_coef, least=0)
     order, offsets = find_groups(groups, returns)
     rows = returns.shape[0]
     if rows == 0:
@@ -64,7 +67,7 @@ def _forward(
     rewards: Tensor, order: Tensor, offsets: Tensor, baseline: int, eps: float, backend: str
 ) -> Tensor:
     out = _allocate(rewards)
-    kernels = _select.select(backend, rewards)
+    kernels = backends.select(backend, rewards, fuses_fp64=True)
     kernels.group_advantages(rewards, Groups(order, offsets), baseline, eps, out)
     return out
 

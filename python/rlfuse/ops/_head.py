@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlfuse.backends import _memory, _select
-from rlfuse.backends._interface import Softmax
-from rlfuse.ops import _checks, _rows, _shards
+from rlfuse import backends
+from rlfuse.backends import Softmax
+from rlfuse.ops import _inputs, _shards
 
 _CPU_CHUNK_BYTES = 128 << 20
 GPU_CHUNK_ROWS = 2048
@@ -58,7 +58,7 @@ def allocate_gradients(
 
 
 def _allocate(hidden: Tensor, shape: Sequence[int], wanted: bool) -> Tensor:
-    return _memory.empty(hidden, shape if wanted else (0,), _checks.working_dtype(hidden))
+    return backends.empty(hidden, shape if wanted else (0,), _inputs.working_dtype(hidden))
 
 
 class GradientSums:
@@ -107,11 +107,11 @@ class Head:
         shard: _shards.Shard | None = None,
     ) -> None:
         self.hidden, self.weight, self.targets, self._options = hidden, weight, targets, options
-        self.dtype, self.working_dtype = options.dtype, _checks.working_dtype(hidden)
+        self.dtype, self.working_dtype = options.dtype, _inputs.working_dtype(hidden)
         self.shard = shard or _shards.Shard("", 0, weight.shape[0])
         self.sums = GradientSums(hidden, weight, wanted)
-        self.softmax = _rows.tempered(options.squash, options.scale, temperatures, mask)
-        self.kernels = _select.select(options.backend, hidden)
+        self.softmax = _inputs.tempered(options.squash, options.scale, temperatures, mask)
+        self.kernels = backends.select(options.backend, hidden)
         self._bias = None if bias is None else bias.to(self.dtype).to(self.working_dtype)
         self._mixed = self.dtype != self.working_dtype and has_mixed_matmul(
             weight.device, self.dtype
@@ -200,7 +200,7 @@ class Head:
     ) -> None:
         """Overwrites `logits`, and adds up their gradients: a matmul each for hidden and weight."""
         if grad.is_cpu:
-            keep = _compact(logits, _rows.has_gradient(grad, grad_entropy))
+            keep = _compact(logits, _inputs.has_gradient(grad, grad_entropy))
             rows, stats, grad = rows[keep], stats[keep], grad[keep]
             grad_entropy = None if grad_entropy is None else grad_entropy[keep]
         n = rows.shape[0]
@@ -256,7 +256,7 @@ class Head:
         """Memory that the chunks share, and that is freed after the last."""
         if name not in self._buffers or self._buffers[name].shape[0] < rows:
             self._buffers.pop(name, None)
-            self._buffers[name] = _memory.empty(self.hidden, (rows, width), dtype)
+            self._buffers[name] = backends.empty(self.hidden, (rows, width), dtype)
         return self._buffers[name][:rows]
 
     def _round(self, logits: Tensor) -> Tensor:

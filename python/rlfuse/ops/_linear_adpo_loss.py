@@ -10,7 +10,7 @@ from rlfuse.ops import (
     _token_loss,
 )
 from rlfuse.ops._adpo import ADPO
-from rlfuse.ops._groups import GroupIds
+from rlfuse.ops._inputs import GroupIds
 from rlfuse.ops._objectives import Reinforce
 from rlfuse.ops._results import Loss
 from rlfuse.ops._support import Support

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlfuse.backends import _select
-from rlfuse.ops import _checks, _library, _rows, _shards, _sparse_head, _support
+from rlfuse import backends
+from rlfuse.ops import _inputs, _library, _shards, _sparse_head, _support
 from rlfuse.ops._head import Head, HeadOptions, Scores, allocate_gradients
 from rlfuse.ops._results import TokenScores
 from rlfuse.ops._sparse_head import Entries
@@ -61,7 +61,11 @@ def linear_logprobs(
         sample_below=sample_below,
         support=support,
     )
-    return score(head, _checks.switch("entropy", entropy), _shards.group_name(process_group))
+    return score(head, _inputs.switch("entropy", entropy), _shards.group_name(process_group))
+
+
+def check_sample_below(threshold: object) -> float:
+    return _inputs.number("sample_below", threshold, above=0, most=1)
 
 
 class HeadInputs(NamedTuple):
@@ -99,14 +103,14 @@ def head_inputs(
     support: Support | None,
 ) -> HeadInputs:
     """Checks what the linear ops share."""
-    hidden, weight = _rows.vectors("hidden", hidden), _checks.floats("weight", weight, hidden)
+    hidden, weight = _inputs.vectors("hidden", hidden), _inputs.floats("weight", weight, hidden)
     if weight.dim() != 2 or weight.shape[0] == 0 or weight.shape[1] != hidden.shape[-1]:
         raise ValueError(
             f"weight must have shape [V, {hidden.shape[-1]}], got {list(weight.shape)}. "
             "A weight that FSDP or ZeRO has sharded must be gathered first"
         )
     if bias is not None:
-        _checks.shaped("bias", _checks.floats("bias", bias, hidden), weight.shape[:1])
+        _inputs.shaped("bias", _inputs.floats("bias", bias, hidden), weight.shape[:1])
     dtype, device = hidden.dtype, hidden.device.type
     autocast = device != "meta" and torch.is_autocast_enabled(device)
     if autocast and torch.float64 not in (dtype, weight.dtype):
@@ -116,15 +120,17 @@ def head_inputs(
     if chunk_bytes is not None:
         if not isinstance(chunk_bytes, (int, numbers.Integral)):
             raise TypeError(f"chunk_bytes must be an int or None, got {type(chunk_bytes).__name__}")
-        _checks.number("chunk_bytes", chunk_bytes, least=1)
-    rounded = _checks.switch("round_logits", round_logits)
-    targets, live = _rows.targets_and_mask(targets, mask, hidden)
-    temperatures, squash, scale = _rows.softmax(temperature, logit_scale, softcap, hidden)
+        _inputs.number("chunk_bytes", chunk_bytes, least=1)
+    rounded = _inputs.switch("round_logits", round_logits)
+    targets, live = _inputs.targets_and_mask(targets, mask, hidden)
+    temperatures, squash, scale = _inputs.softmax(temperature, logit_scale, softcap, hidden)
     sets = _support.tensors(support, targets)
-    options = HeadOptions(squash, scale, dtype, rounded, int(chunk_bytes or 0), _select.requested())
+    options = HeadOptions(
+        squash, scale, dtype, rounded, int(chunk_bytes or 0), backends.requested()
+    )
     uniforms, threshold = None, 0.0
     if sample_below is not None:
-        theta = _checks.number("sample_below", sample_below, above=0, most=1)
+        theta = check_sample_below(sample_below)
         # Drawn even if unused: reentrant checkpointing runs forward first without gradients, and
         # only that run moves the generator on.
         drawn = torch.rand(targets.numel(), dtype=torch.float32, device=hidden.device)
@@ -182,7 +188,7 @@ def _forward(
 
     out = zero_scores(hidden, targets, entropy)
     parts = [sets.score(head, ids[0], entropy, out)] if sets and ids[0] else []
-    sample, dense = _sparse_head.Sample(head, uniforms, threshold, kept), [order[:0]]
+    sample, dense = _sparse_head.KeptEntries(head, uniforms, threshold, kept), [order[:0]]
     for rows in head.chunks(order[:count]):
         logits = head.project(rows)
         scores = head.score(logits, rows, entropy)
@@ -232,8 +238,8 @@ def _backward(
     with_entropy = ctx.entropy and grad_entropy is not None
     sums = _gradient_op(
         *saved,
-        _rows.flat_gradient(grad, stats),
-        _rows.flat_gradient(grad_entropy, stats) if with_entropy else None,
+        _inputs.flat_gradient(grad, stats),
+        _inputs.flat_gradient(grad_entropy, stats) if with_entropy else None,
         wanted,
         ctx.group,
         *ctx.options,
@@ -268,10 +274,10 @@ def _gradients(
     """Without `dense_rows`, every live row takes the dense path, which recomputes its logits."""
     options = HeadOptions(squash, scale, dtype, round_logits, chunk_bytes, backend)
     head = Head(hidden, weight, bias, targets, mask, temperatures, options, wanted)
-    used = _rows.has_gradient(grad, grad_entropy)
+    used = _inputs.has_gradient(grad, grad_entropy)
     if dense_rows is None:
         dense_rows = (used & mask.flatten()).nonzero()[:, 0]
-    elif _checks.on_host(used):
+    elif _inputs.on_host(used):
         dense_rows = torch.from_numpy(dense_rows.numpy()[used[dense_rows].numpy()])
     for rows in head.chunks(dense_rows):
         rows_entropy = None if grad_entropy is None else grad_entropy[rows]

@@ -6,28 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlfuse.backends._interface import (
+from rlfuse.backends import (
     Constants,
     Denominator,
     Formula,
-    Kind,
     Reduction,
+    Sequences,
     TokenInputs,
+    grand_total,
+    token_shares,
 )
-from rlfuse.backends._reference.token_loss import token_shares
-from rlfuse.backends._segments import Sequences, grand_total
 from rlfuse.ops import (
-    _checks,
+    _inputs,
     _library,
     _linear_logprobs,
     _policy_loss,
-    _rows,
     _sparse_head,
     _token_loss,
 )
 from rlfuse.ops._custom_objective import CustomObjective
 from rlfuse.ops._head import Head, HeadOptions, allocate_gradients
-from rlfuse.ops._layout import Layout
+from rlfuse.ops._inputs import Layout
 from rlfuse.ops._linear_logprobs import HeadInputs
 from rlfuse.ops._objectives import KLPenalty, Objective
 from rlfuse.ops._results import Loss
@@ -81,7 +80,7 @@ def linear_policy_loss(
         sample_below=sample_below,
         support=support,
     )
-    entropy_coef = _checks.number("entropy_coef", entropy_coef)
+    entropy_coef = _inputs.number("entropy_coef", entropy_coef)
     if reduction == "none":
         raise ValueError("reduction must not be 'none' here: use linear_logprobs and policy_loss")
     layout = target_layout(head, cu_seqlens)
@@ -95,7 +94,7 @@ def linear_policy_loss(
 
 def target_layout(head: HeadInputs, cu_seqlens: Tensor | None) -> Layout:
     """The layout that the log-probs will have, so that all input is checked before any matmul."""
-    like = head.hidden.new_zeros((), dtype=_checks.working_dtype(head.hidden))
+    like = head.hidden.new_zeros((), dtype=_inputs.working_dtype(head.hidden))
     return Layout("targets", like.expand(head.targets.shape), head.mask, cu_seqlens)
 
 
@@ -109,8 +108,13 @@ def evaluate(
     sequences = layout.sequences()
     shares, scale = token_shares(sequences, call.formula.reduction, call.denominator)
     wanted = [_library.wants_grad(x) for x in (head.hidden, head.weight, head.bias)]
-    in_one_pass = isinstance(objective, Objective) and _is_token_local(call)
-    if any(wanted) and in_one_pass and head.support == (None, None):
+    on_policy = call.inputs.old is None
+    if (
+        any(wanted)
+        and isinstance(objective, Objective)
+        and not objective.couples_tokens(on_policy=on_policy)
+        and head.support == (None, None)
+    ):
         operands = _flat_operands(call.inputs, sequences)
         carrier, logprobs, entropy, *_ = _op(
             *head.tensors,
@@ -119,7 +123,9 @@ def evaluate(
             *operands,
             shares.flatten(),
             scale,
-            list(call.formula),
+            call.formula.kind,
+            list(call.formula[1:]),
+            objective.needs_advantage(on_policy=False),
             list(call.constants),
             entropy_coef,
             wanted,
@@ -139,25 +145,23 @@ def evaluate(
     )
 
 
-def _is_token_local(call: TokenLoss) -> bool:
-    """Whether a token's derivative is known without its neighbours. On-policy, all sums are 0."""
-    summed = call.formula.sequence_level or call.formula.kind in (Kind.GMPO, Kind.VESPO)
-    return call.inputs.old is None or not summed
-
-
 def _flat_operands(inputs: TokenInputs, sequences: Sequences) -> list[Tensor | None]:
     operands = (inputs.old, inputs.advantages, inputs.reference, inputs.weights)
     return [None if x is None else sequences.spread(x).flatten() for x in operands]
 
 
 def _may_have_gradient(
-    advantages: Tensor, weights: Tensor | None, formula: Formula, c: Constants, entropy_coef: float
+    advantages: Tensor,
+    weights: Tensor | None,
+    needs_advantage: bool,
+    c: Constants,
+    entropy_coef: float,
 ) -> Tensor:
     """False for the rows whose gradient is known to be zero before their logits are."""
     needed = torch.ones_like(advantages, dtype=torch.bool)
     if entropy_coef or c.kl_coef:
         return needed
-    if formula.kind != Kind.DRO:
+    if needs_advantage:
         needed &= advantages != 0
     return needed if weights is None else needed & (weights != 0)
 
@@ -177,7 +181,9 @@ def _forward(
     weights: Tensor | None,
     shares: Tensor,
     loss_scale: Tensor,
-    formula: Sequence[int],
+    kind: str,
+    switches: Sequence[int],
+    needs_advantage: bool,
     constants: Sequence[float],
     entropy_coef: float,
     wanted: Sequence[bool],
@@ -189,10 +195,11 @@ def _forward(
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Returns a zero that carries the loss's gradient, the scores, and that gradient unscaled."""
-    _checks.target_values(targets, mask, weight.shape[0])
-    switches, numbers = Formula(*formula)._replace(reduction=Reduction.NONE), Constants(*constants)
+    _inputs.target_values(targets, mask, weight.shape[0])
+    formula = Formula(kind, *switches)._replace(reduction=Reduction.NONE)
+    numbers = Constants(*constants)
     live = mask.flatten()
-    needed = live & _may_have_gradient(advantages, weights, switches, numbers, entropy_coef)
+    needed = live & _may_have_gradient(advantages, weights, needs_advantage, numbers, entropy_coef)
     options = HeadOptions(squash, scale, dtype, round_logits, chunk_bytes, backend)
     head = Head(hidden, weight, bias, targets.flatten(), mask, temperatures, options, wanted)
     # Rows with a gradient come first, then the other live ones.
@@ -201,7 +208,7 @@ def _forward(
     needed_count, live_count, kept = head.read_counts(needed.sum(), live.sum(), estimate)
 
     out = _linear_logprobs.zero_scores(hidden, targets, entropy=True)
-    sample = _sparse_head.Sample(head, uniforms, threshold, kept)
+    sample = _sparse_head.KeptEntries(head, uniforms, threshold, kept)
     grad, grad_entropy = torch.zeros_like(shares), -entropy_coef * shares if entropy_coef else None
 
     def slopes_of(rows: Tensor, logprobs: Tensor) -> Tensor:
@@ -209,9 +216,9 @@ def _forward(
             None if x is None else x[rows][None] for x in (old, advantages, reference, weights)
         )
         inputs = TokenInputs(logprobs[None], o, a, r, w, None, None)
-        losses, slopes, summary = _token_loss.allocate(inputs.current, switches.reduction, True)
+        losses, slopes, summary = _token_loss.allocate(inputs.current, formula.reduction, True)
         head.kernels.token_loss(
-            inputs, switches, numbers, Denominator(None, -1.0), losses, slopes, summary
+            inputs, formula, numbers, Denominator(None, -1.0), losses, slopes, summary
         )
         return slopes[0] * shares[rows]
 
@@ -224,7 +231,7 @@ def _forward(
             return
         grad[rows] = slopes = slopes_of(rows, scores.logprobs[:n])
         grads = slopes, None if grad_entropy is None else grad_entropy[rows]
-        if not sample.draw(logits[:n], rows, scores.stats[:n], _rows.has_gradient(*grads)):
+        if not sample.draw(logits[:n], rows, scores.stats[:n], _inputs.has_gradient(*grads)):
             head.backpropagate(logits[:n], rows, scores.stats[:n], *grads)
 
     for chunk in head.chunks(order[:live_count]):
@@ -242,7 +249,8 @@ def _fake(hidden: Tensor, weight: Tensor, _: Any, targets: Tensor, *rest: Any) -
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    hidden, weight, bias, *_, loss_scale, _, _, _, ctx.wanted = inputs[: -len(HeadOptions._fields)]
+    own = inputs[: -len(HeadOptions._fields)]
+    hidden, weight, bias, *_, loss_scale, _, _, _, _, _, ctx.wanted = own
     ctx.mark_non_differentiable(*output[1:])
     ctx.save_for_backward(hidden, weight, bias, *output[3:], loss_scale)
 

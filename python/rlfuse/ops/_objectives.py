@@ -11,8 +11,8 @@ from dataclasses import dataclass, fields
 from types import MappingProxyType
 from typing import ClassVar, NamedTuple
 
-from rlfuse.backends._interface import Constants, Estimator, Formula, Kind, Reduction
-from rlfuse.ops import _checks
+from rlfuse.backends import Constants, Estimator, Formula, Reduction
+from rlfuse.ops import _inputs
 
 _ESTIMATORS = {x.name.lower(): x.value for x in Estimator if x is not Estimator.NONE}
 KL_ESTIMATORS = (*_ESTIMATORS, *(f"{name}+" for name in _ESTIMATORS))
@@ -25,10 +25,10 @@ _REDUCTIONS = {
 
 
 class Code(NamedTuple):
-    """An objective as the kernels see it. `Kind` says what the parameters are."""
+    """An objective as the kernels see it."""
 
-    kind: Kind
-    parameters: tuple[float, ...] = ()
+    kind: str  # the name of its formula in each backend
+    parameters: tuple[float, ...] = ()  # the formula's `p0` to `p3`
     sequence_level: bool = False
     summed: bool = False  # whether the formula has a sum of its own over the sequence
 
@@ -78,7 +78,7 @@ class Objective(abc.ABC):
 
 
 def _clips(low: float | None, high: float | None) -> tuple[float, float]:
-    return _checks.bound("clip_low", low, least=0), _checks.bound("clip_high", high, least=0)
+    return _inputs.bound("clip_low", low, least=0), _inputs.bound("clip_high", high, least=0)
 
 
 def _log_bounds(clip_low: float | None, clip_high: float | None) -> tuple[float, float]:
@@ -87,7 +87,7 @@ def _log_bounds(clip_low: float | None, clip_high: float | None) -> tuple[float,
 
 
 def _is_sequence(level: str) -> bool:
-    return _checks.choice("level", level, ("token", "sequence")) == "sequence"
+    return _inputs.choice("level", level, ("token", "sequence")) == "sequence"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,15 +104,15 @@ class PPO(Objective):
     level: str = "token"
 
     def _code(self) -> Code:
-        dual = _checks.bound("dual_clip", self.dual_clip, above=1)
-        most = _checks.bound("max_ratio", self.max_ratio)
+        dual = _inputs.bound("dual_clip", self.dual_clip, above=1)
+        most = _inputs.bound("max_ratio", self.max_ratio)
         if most < 1 + _clips(self.clip_low, self.clip_high)[1] - 1e-12:
             raise ValueError(
                 f"max_ratio must be at least 1 + clip_high, got {most} "
                 f"with clip_high={self.clip_high}"
             )
         bounds = (*_log_bounds(self.clip_low, self.clip_high), math.log(dual), math.log(most))
-        return Code(Kind.PPO, bounds, _is_sequence(self.level))
+        return Code("ppo", bounds, _is_sequence(self.level))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +136,7 @@ class CISPO(Objective):
 
     def _code(self) -> Code:
         bounds = _log_bounds(self.clip_low, self.clip_high)
-        return Code(Kind.CISPO, bounds, _is_sequence(self.level))
+        return Code("cispo", bounds, _is_sequence(self.level))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,9 +148,9 @@ class SAPO(Objective):
     level: str = "token"
 
     def _code(self) -> Code:
-        positive = _checks.number("tau_pos", self.tau_pos, above=0)
-        negative = _checks.number("tau_neg", self.tau_neg, above=0)
-        return Code(Kind.SAPO, (positive, negative), _is_sequence(self.level))
+        positive = _inputs.number("tau_pos", self.tau_pos, above=0)
+        negative = _inputs.number("tau_neg", self.tau_neg, above=0)
+        return Code("sapo", (positive, negative), _is_sequence(self.level))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,7 +160,7 @@ class Reinforce(Objective):
     needs_old_logprobs = False
 
     def _code(self) -> Code:
-        return Code(Kind.REINFORCE)
+        return Code("reinforce")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,7 +172,7 @@ class DRO(Objective):
     _regularizes = True
 
     def _code(self) -> Code:
-        return Code(Kind.DRO, (_checks.number("beta", self.beta, least=0),))
+        return Code("dro", (_inputs.number("beta", self.beta, least=0),))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,9 +188,9 @@ class DPPO(Objective):
     max_ratio: float | None = 20.0
 
     def _code(self) -> Code:
-        by_kl = _checks.choice("divergence", self.divergence, ("tv", "kl")) == "kl"
-        most = math.log(_checks.bound("max_ratio", self.max_ratio, above=0))
-        kind = Kind.DPPO_KL if by_kl else Kind.DPPO_TV
+        divergence = _inputs.choice("divergence", self.divergence, ("tv", "kl"))
+        most = math.log(_inputs.bound("max_ratio", self.max_ratio, above=0))
+        kind = f"dppo_{divergence}"
         return Code(kind, (*_clips(self.clip_low, self.clip_high), most))
 
 
@@ -202,7 +202,7 @@ class GMPO(Objective):
     clip_high: float | None = 0.4
 
     def _code(self) -> Code:
-        return Code(Kind.GMPO, _clips(self.clip_low, self.clip_high), summed=True)
+        return Code("gmpo", _clips(self.clip_low, self.clip_high), summed=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,12 +216,12 @@ class VESPO(Objective):
 
     def _code(self) -> Code:
         parameters = (
-            _checks.number("k_pos", self.k_pos, least=0),
-            _checks.number("lambda_pos", self.lambda_pos, above=0),
-            _checks.number("k_neg", self.k_neg, least=0),
-            _checks.number("lambda_neg", self.lambda_neg, above=0),
+            _inputs.number("k_pos", self.k_pos, least=0),
+            _inputs.number("lambda_pos", self.lambda_pos, above=0),
+            _inputs.number("k_neg", self.k_neg, least=0),
+            _inputs.number("lambda_neg", self.lambda_neg, above=0),
         )
-        return Code(Kind.VESPO, parameters, summed=True)
+        return Code("vespo", parameters, summed=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -239,10 +239,10 @@ class KLPenalty:
     max_value: float | None = None
 
     def __post_init__(self) -> None:
-        _checks.number("coef", self.coef, least=0)
-        _checks.choice("estimator", self.estimator, KL_ESTIMATORS)
-        _checks.bound("max_value", self.max_value, least=0)
-        if _checks.switch("ratio_weighted", self.ratio_weighted) and self.estimator.endswith("+"):
+        _inputs.number("coef", self.coef, least=0)
+        _inputs.choice("estimator", self.estimator, KL_ESTIMATORS)
+        _inputs.bound("max_value", self.max_value, least=0)
+        if _inputs.switch("ratio_weighted", self.ratio_weighted) and self.estimator.endswith("+"):
             raise ValueError(
                 f"ratio_weighted must be False with estimator {self.estimator!r}, "
                 "whose gradient is already corrected"
@@ -250,7 +250,7 @@ class KLPenalty:
 
 
 def encode(code: Code, kl: KLPenalty | None, reduction: str) -> tuple[Formula, Constants]:
-    how = _REDUCTIONS[_checks.choice("reduction", reduction, _REDUCTIONS)]
+    how = _REDUCTIONS[_inputs.choice("reduction", reduction, _REDUCTIONS)]
     p0, p1, p2, p3 = (*code.parameters, 0.0, 0.0, 0.0, 0.0)[:4]
     if kl is None:
         switches, coef, most = (0, 0, 0), 0.0, math.inf
@@ -260,5 +260,6 @@ def encode(code: Code, kl: KLPenalty | None, reduction: str) -> tuple[Formula, C
         coef, most = float(kl.coef), math.inf if kl.max_value is None else float(kl.max_value)
     else:
         raise TypeError(f"kl must be a KLPenalty or None, got {type(kl).__name__}")
-    formula = Formula(code.kind.value, int(code.sequence_level), *switches, how)
+    summed = int(code.summed or code.sequence_level)
+    formula = Formula(code.kind, summed, int(code.sequence_level), *switches, how)
     return formula, Constants(p0, p1, p2, p3, coef, most)

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from rlfuse.backends._interface import Kind, TokenInputs
-from rlfuse.ops import _checks, _custom_objective, _token_loss
+from rlfuse.backends import TokenInputs
+from rlfuse.ops import _custom_objective, _inputs, _token_loss
 from rlfuse.ops._custom_objective import CustomObjective
-from rlfuse.ops._layout import Layout
+from rlfuse.ops._inputs import Layout
 from rlfuse.ops._objectives import PPO, Code, KLPenalty, Objective
 from rlfuse.ops._results import Loss
 from rlfuse.ops._token_loss import TokenLoss
@@ -36,7 +36,7 @@ def policy_loss(
     `reduction` is `token-mean`, `seq-mean-token-mean`, `seq-mean-token-sum` or `none`. Pass the
     whole batch's count as `denominator`, and micro-batches' losses add up to the batch's.
     """
-    layout = Layout("logprobs", _checks.floats("logprobs", logprobs), mask, cu_seqlens)
+    layout = Layout("logprobs", _inputs.floats("logprobs", logprobs), mask, cu_seqlens)
     inputs = policy_inputs(layout, old_logprobs, advantages, ref_logprobs, kl, token_weights)
     call = _token_loss.describe(inputs, objective_code(objective), kl, reduction, denominator)
     loss, metrics = evaluate(call, objective)
@@ -75,7 +75,7 @@ def objective_code(objective: object) -> Code:
         raise TypeError(
             f"objective must be an instance such as PPO(), or a function, got {objective!r}"
         )
-    return Code(Kind.KL_ONLY)
+    return Code("kl_only")
 
 
 def evaluate(
@@ -98,11 +98,11 @@ def token_kl(
     max_value: float | None = None,
 ) -> Tensor:
     """A differentiable estimate of KL(policy || reference) per token. See `KLPenalty`."""
-    layout = Layout("logprobs", _checks.floats("logprobs", logprobs), mask, None)
+    layout = Layout("logprobs", _inputs.floats("logprobs", logprobs), mask, None)
     reference = layout.per_token("ref_logprobs", ref_logprobs)
     inputs = TokenInputs(layout.lead, None, None, reference, None, layout.mask, None)
     kl = KLPenalty(coef=1.0, estimator=estimator, max_value=max_value)
-    call = _token_loss.describe(inputs, Code(Kind.KL_ONLY), kl, "none", None)
+    call = _token_loss.describe(inputs, Code("kl_only"), kl, "none", None)
     return layout.restore(_token_loss.evaluate(call)[0])
 
 
@@ -118,8 +118,8 @@ def value_loss(
     cu_seqlens: Tensor | None = None,
 ) -> Loss:
     """Half of `max((v - R)^2, (clip(v, v_old - clip, v_old + clip) - R)^2)`."""
-    layout = Layout("values", _checks.floats("values", values), mask, cu_seqlens)
-    code = Code(Kind.VALUE, (_checks.bound("clip", clip, least=0),))
+    layout = Layout("values", _inputs.floats("values", values), mask, cu_seqlens)
+    code = Code("value_error", (_inputs.bound("clip", clip, least=0),))
     if clip is not None and old_values is None:
         raise ValueError("old_values must be given with a clip, got None")
     old, target = layout.optional("old_values", old_values), layout.per_token("returns", returns)

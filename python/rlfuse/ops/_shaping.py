@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlfuse.backends import _memory, _select
-from rlfuse.backends._reference.objectives import LOG_RATIO_LIMIT
-from rlfuse.backends._segments import grand_total
-from rlfuse.ops import _checks, _library
+from rlfuse import backends
+from rlfuse.backends import LOG_RATIO_LIMIT, grand_total
+from rlfuse.ops import _inputs, _library
 from rlfuse.ops._gae import discounted_returns
-from rlfuse.ops._layout import Layout
+from rlfuse.ops._inputs import Layout
 from rlfuse.ops._objectives import KLPenalty
 from rlfuse.ops._policy_loss import token_kl
 from rlfuse.ops._results import ImportanceWeights
@@ -22,18 +21,18 @@ from rlfuse.ops._results import ImportanceWeights
 
 def masked_whiten(values: Tensor, mask: Tensor | None = None, *, eps: float = 1e-8) -> Tensor:
     """`(x - mean) / sqrt(var + eps)` over all live tokens, with n - 1. Equal values give 0."""
-    layout = Layout("values", _checks.floats("values", values).detach(), mask, None)
-    eps = _checks.number("eps", eps, least=0)
-    return layout.restore(_whiten_op(layout.lead, layout.mask, eps, _select.requested()))
+    layout = Layout("values", _inputs.floats("values", values).detach(), mask, None)
+    eps = _inputs.number("eps", eps, least=0)
+    return layout.restore(_whiten_op(layout.lead, layout.mask, eps, backends.requested()))
 
 
 def _allocate(values: Tensor, *_: Any) -> Tensor:
-    return _memory.empty(values, values.shape, _checks.working_dtype(values))
+    return backends.empty(values, values.shape, _inputs.working_dtype(values))
 
 
 def _whiten(values: Tensor, mask: Tensor | None, eps: float, backend: str) -> Tensor:
     out = _allocate(values)
-    _select.select(backend, values).whiten(values, mask, eps, out)
+    backends.select(backend, values).whiten(values, mask, eps, out)
     return out
 
 
@@ -50,7 +49,7 @@ def kl_penalized_rewards(
     cu_seqlens: Tensor | None = None,
 ) -> Tensor:
     """Per-token `rewards - kl.coef * KL`. A per-sequence reward goes on the last live token."""
-    layout = Layout("logprobs", _checks.floats("logprobs", logprobs).detach(), mask, cu_seqlens)
+    layout = Layout("logprobs", _inputs.floats("logprobs", logprobs).detach(), mask, cu_seqlens)
     if not isinstance(kl, KLPenalty):
         raise TypeError(f"kl must be a KLPenalty, got {type(kl).__name__}")
     if kl.ratio_weighted:
@@ -84,11 +83,11 @@ def importance_weights(
     Outside `[min_ratio, max_ratio]`, `truncate` clamps it and `mask` makes it 0. A NaN from the
     sampler means it gave no log-prob: that token's ratio is 1, and `missing_tokens` counts it.
     """
-    layout = Layout("logprobs", _checks.floats("logprobs", logprobs).detach(), mask, cu_seqlens)
-    _checks.choice("level", level, ("token", "sequence"))
-    _checks.choice("mode", mode, ("truncate", "mask"))
-    low = 0.0 if min_ratio is None else _checks.number("min_ratio", min_ratio, least=0)
-    high = _checks.bound("max_ratio", max_ratio, above=0, least=low)
+    layout = Layout("logprobs", _inputs.floats("logprobs", logprobs).detach(), mask, cu_seqlens)
+    _inputs.choice("level", level, ("token", "sequence"))
+    _inputs.choice("mode", mode, ("truncate", "mask"))
+    low = 0.0 if min_ratio is None else _inputs.number("min_ratio", min_ratio, least=0)
+    high = _inputs.bound("max_ratio", max_ratio, above=0, least=low)
     sequences = layout.sequences()
     current = sequences.read(layout.lead)
     sampled = sequences.read(layout.per_token("sampler_logprobs", sampler_logprobs))

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlfuse.backends._interface import Softmax
-from rlfuse.ops import _checks
+from rlfuse.backends import Softmax
+from rlfuse.ops import _inputs
 
 
 class Shard(NamedTuple):
@@ -42,12 +42,12 @@ def _gather(x: Tensor, name: str) -> Tensor:
 def locate(targets: Tensor, mask: Tensor, width: int, name: str) -> tuple[Shard, Tensor]:
     """The shard, and flat targets counted from its first token, after checking their values."""
     if not name:
-        _checks.target_values(targets, mask, width)
+        _inputs.target_values(targets, mask, width)
         return Shard(name, 0, width), targets.flatten().clone()
     widths = _gather(targets.new_full((1,), width), name)
     shard = Shard(name, widths[: _group(name).rank()].sum(), widths.sum())
-    if _checks.on_host(widths):
-        _checks.target_values(targets, mask, int(shard.total))
+    if _inputs.on_host(widths):
+        _inputs.target_values(targets, mask, int(shard.total))
     return shard, targets.flatten() - shard.first
 
 

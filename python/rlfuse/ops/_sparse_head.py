@@ -11,9 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlfuse.backends._interface import SparseRows
-from rlfuse.backends._reference.vocabulary import squashed, weighted
-from rlfuse.ops import _checks, _rows
+from rlfuse.backends import SparseRows, squashed, weighted
+from rlfuse.ops import _inputs
 from rlfuse.ops._head import Head
 
 # Sparse products pay while a row keeps on average at most this share of the vocabulary. A GPU's is
@@ -44,7 +43,7 @@ def estimate_kept(head: Head, live: Tensor, order: Tensor, threshold: float) -> 
     A GPU must choose between dense and sparse at its one sync, before the chunks' logits exist. The
     CPU looks at each chunk instead, and needs no estimate.
     """
-    if not threshold or _checks.on_host(live) or live.shape[0] == 0:
+    if not threshold or _inputs.on_host(live) or live.shape[0] == 0:
         return order.new_zeros(())
     # Steps of the golden ratio, since equal steps could land on one position of each sequence.
     spread = (torch.arange(_PROBED_ROWS, device=live.device) * (math.sqrt(5) - 1) / 2).frac()
@@ -63,7 +62,7 @@ def _counts(
     return counts, thresholds
 
 
-class Sample:
+class KeptEntries:
     """The tokens kept of each chunk that is peaked enough. Without `uniforms` it keeps none."""
 
     def __init__(
@@ -73,7 +72,7 @@ class Sample:
         self.parts: list[Entries] = []
         rows = head.targets.shape if uniforms is not None else (0,)
         self.thresholds = head.hidden.new_zeros(rows, dtype=head.working_dtype)
-        self._on_host = _checks.on_host(head.targets)
+        self._on_host = _inputs.on_host(head.targets)
         share = _CPU_SHARE if self._on_host else _GPU_SHARE
         self._most_kept = min(share * head.weight.shape[0], _MOST_KEPT)
         self._unused = 0.0  # of the earlier chunks' allowance
@@ -137,7 +136,7 @@ def backpropagate(
     if rows.shape[0] == 0:
         return
     slopes = _slopes(head, entries, thresholds, stats, grad, grad_entropy)
-    unused = (ids < 0) | ~_rows.has_gradient(grad, grad_entropy).index_select(0, rows)
+    unused = (ids < 0) | ~_inputs.has_gradient(grad, grad_entropy).index_select(0, rows)
     sums, dtype = head.sums, head.dtype
     if sums.wanted[0]:
         by_row = _sparse_rows(rows.masked_fill(unused, -1), ids, slopes, grad.shape[0])

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from rlfuse.backends._reference.vocabulary import squashed, weighted
-from rlfuse.backends._segments import Segments
-from rlfuse.ops import _checks
+from rlfuse.backends import Segments, squashed, weighted
+from rlfuse.ops import _inputs
 from rlfuse.ops._head import Head, Scores
 from rlfuse.ops._sparse_head import Entries
 
@@ -18,7 +17,7 @@ def tensors(support: object, targets: Tensor) -> tuple[Tensor | None, Tensor | N
     if support is None:
         return None, None
     if isinstance(support, Tensor):
-        ids = _checks.integers("support", support, targets)
+        ids = _inputs.integers("support", support, targets)
         if ids.dim() == 0 or ids.shape[:-1] != targets.shape:
             shape = ", ".join([*map(str, targets.shape), "K"])
             raise ValueError(f"support must have shape [{shape}], got {list(ids.shape)}")
@@ -28,11 +27,11 @@ def tensors(support: object, targets: Tensor) -> tuple[Tensor | None, Tensor | N
             "support must be a tensor padded with -1, or a pair of tensors (ids, offsets), "
             f"got {type(support).__name__}"
         )
-    ids = _checks.integers("support's ids", support[0], targets)
+    ids = _inputs.integers("support's ids", support[0], targets)
     if ids.dim() != 1:
         raise ValueError(f"support's ids must be flat, got shape {list(ids.shape)}")
-    offsets = _checks.integers("support's offsets", support[1], targets)
-    return _signed(ids), _checks.shaped("support's offsets", offsets, (targets.numel() + 1,)).long()
+    offsets = _inputs.integers("support's offsets", support[1], targets)
+    return _signed(ids), _inputs.shaped("support's offsets", offsets, (targets.numel() + 1,)).long()
 
 
 def _signed(ids: Tensor) -> Tensor:
@@ -50,7 +49,7 @@ class Sets:
             present = (ids != PADDING).reshape(live.shape[0], self._width) & live[:, None]
             self.rows = present.any(1)
         else:
-            _checks.offsets_values("support's offsets", offsets, ids.shape[0], "ids")
+            _inputs.offsets_values("support's offsets", offsets, ids.shape[0], "ids")
             segments = Segments(offsets, ids.shape[0])
             self._owner, self._valid = segments.index, segments.valid
             present = (ids != PADDING) & live[self._owner]
@@ -92,7 +91,7 @@ class Sets:
         targets = head.targets + head.shard.first
         outside = (ids < 0) | (ids >= head.shard.total)
         lacking = self.rows & (segments.sum((ids == targets[segments.index]).float()) == 0)
-        if _checks.on_host(ids):
+        if _inputs.on_host(ids):
             if outside.numpy().any():
                 raise ValueError(
                     f"support must hold ids in [0, {head.shard.total}) or {PADDING}, "

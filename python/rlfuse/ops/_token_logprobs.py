@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlfuse.backends import _memory, _select
-from rlfuse.ops import _checks, _library, _rows, _shards
+from rlfuse import backends
+from rlfuse.ops import _inputs, _library, _shards
 from rlfuse.ops._results import TokenScores
 
 
@@ -30,24 +30,24 @@ def token_logprobs(
     `inplace_backward` lets backward overwrite the logits with their gradient. With a
     `process_group`, each rank passes its slice of the vocabulary and the same global targets.
     """
-    logits = _rows.vectors("logits", logits)
-    targets, live = _rows.targets_and_mask(targets, mask, logits)
+    logits = _inputs.vectors("logits", logits)
+    targets, live = _inputs.targets_and_mask(targets, mask, logits)
     logprobs, entropies, _, _ = _op(
         logits,
         targets,
         live,
-        *_rows.softmax(temperature, logit_scale, softcap, logits),
-        _checks.switch("entropy", entropy),
-        _checks.switch("inplace_backward", inplace_backward),
+        *_inputs.softmax(temperature, logit_scale, softcap, logits),
+        _inputs.switch("entropy", entropy),
+        _inputs.switch("inplace_backward", inplace_backward),
         _shards.group_name(process_group),
-        _select.requested(),
+        backends.requested(),
     )
     return TokenScores(logprobs=logprobs, entropy=entropies if entropy else None, mask=live)
 
 
 def allocate_scores(like: Tensor, targets: Tensor, entropy: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Log-probs, entropy (empty unless asked for) and the rows' stats."""
-    dtype = _checks.working_dtype(like)
+    dtype = _inputs.working_dtype(like)
     return (
         like.new_empty(targets.shape, dtype=dtype),
         like.new_empty(targets.shape if entropy else (0,), dtype=dtype),
@@ -67,13 +67,13 @@ def _forward(
     group: str,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    softmax = _rows.tempered(squash, scale, temperatures, mask)
+    softmax = _inputs.tempered(squash, scale, temperatures, mask)
     width, live = logits.shape[-1], mask.flatten()
     _, local = _shards.locate(targets, mask, width, group)
     logprobs, entropies, stats = allocate_scores(logits, targets, entropy)
     outputs = logprobs.view(-1), entropies.view(-1) if entropy else None, stats
-    kernels = _select.select(backend, logits)
-    kernels.logprobs_forward(_rows.as_3d(logits), local, live, softmax, *outputs)
+    kernels = backends.select(backend, logits)
+    kernels.logprobs_forward(_inputs.as_3d(logits), local, live, softmax, *outputs)
     if group:
         _shards.combine(local, live, width, softmax, group, *outputs)
     return logprobs, entropies, stats, local
@@ -104,12 +104,12 @@ def _backward(
         ctx.squash,
         ctx.scale,
         stats,
-        _rows.flat_gradient(grad, stats),
-        _rows.flat_gradient(grad_entropy, stats) if with_entropy else None,
+        _inputs.flat_gradient(grad, stats),
+        _inputs.flat_gradient(grad_entropy, stats) if with_entropy else None,
         ctx.backend,
     )
     if ctx.inplace and not _library.is_traced(logits) and _rows_are_apart(logits):
-        rows = _rows.as_3d(logits.detach())
+        rows = _inputs.as_3d(logits.detach())
         _fill_gradient(rows, rows, *arguments)
         # Another op that saved these logits must fail, not read a gradient in their place.
         torch.autograd.graph.increment_version(rows)
@@ -140,14 +140,14 @@ def _fill_gradient(
     grad_entropy: Tensor | None,
     backend: str,
 ) -> None:
-    softmax = _rows.tempered(squash, scale, temperatures, mask)
-    _select.select(backend, rows).logprobs_backward(
+    softmax = _inputs.tempered(squash, scale, temperatures, mask)
+    backends.select(backend, rows).logprobs_backward(
         rows, targets, mask, softmax, stats, grad, grad_entropy, out
     )
 
 
 def allocate_gradient(logits: Tensor, *_: Any) -> Tensor:
-    return _memory.recycled(logits, logits.shape, logits.dtype)
+    return backends.recycled(logits, logits.shape, logits.dtype)
 
 
 def _gradient(
@@ -163,7 +163,7 @@ def _gradient(
     backend: str,
 ) -> Tensor:
     out = allocate_gradient(logits)
-    rows = _rows.as_3d(logits), _rows.as_3d(out)
+    rows = _inputs.as_3d(logits), _inputs.as_3d(out)
     _fill_gradient(
         *rows, targets, mask, temperatures, squash, scale, stats, grad, grad_entropy, backend
     )

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlfuse.backends import _memory, _select
-from rlfuse.backends._interface import (
+from rlfuse import backends
+from rlfuse.backends import (
     TOKEN_SUMMARY,
     Constants,
     Denominator,
@@ -15,7 +15,7 @@ from rlfuse.backends._interface import (
     Reduction,
     TokenInputs,
 )
-from rlfuse.ops import _checks, _library, _objectives
+from rlfuse.ops import _inputs, _library, _objectives
 from rlfuse.ops._objectives import Code, KLPenalty
 
 
@@ -34,7 +34,7 @@ def describe(
     formula, constants = _objectives.encode(code, kl, reduction)
     if denominator is not None and reduction == "none":
         raise ValueError("denominator must be None with reduction='none', which does not divide")
-    divisor = _checks.denominator("denominator", denominator, inputs.current)
+    divisor = _inputs.denominator("denominator", denominator, inputs.current)
     return TokenLoss(inputs, formula, constants, divisor)
 
 
@@ -42,19 +42,20 @@ def evaluate(call: TokenLoss) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss, 0-d or in the inputs' 2-D layout, and every metric that the kernel keeps."""
     loss, _, summary = _op(
         *call.inputs,
-        list(call.formula),
+        call.formula.kind,
+        list(call.formula[1:]),
         list(call.constants),
         *call.denominator,
         _library.wants_grad(call.inputs.current),
-        _select.requested(),
+        backends.requested(),
     )
     return loss, dict(zip(TOKEN_SUMMARY[1:], summary.unbind()[1:], strict=True))
 
 
 def allocate(current: Tensor, reduction: int, with_slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
-    dtype = _checks.working_dtype(current)
-    loss = _memory.empty(current, current.shape if reduction == Reduction.NONE else (), dtype)
-    slopes = _memory.empty(current, current.shape if with_slopes else (0,), dtype)
+    dtype = _inputs.working_dtype(current)
+    loss = backends.empty(current, current.shape if reduction == Reduction.NONE else (), dtype)
+    slopes = backends.empty(current, current.shape if with_slopes else (0,), dtype)
     return loss, slopes, current.new_empty(len(TOKEN_SUMMARY), dtype=dtype)
 
 
@@ -66,20 +67,21 @@ def _forward(
     weights: Tensor | None,
     mask: Tensor | None,
     cu_seqlens: Tensor | None,
-    formula: Sequence[int],
+    kind: str,
+    switches: Sequence[int],
     constants: Sequence[float],
     denominator: Tensor | None,
     fixed_denominator: float,
     with_slopes: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    _checks.cu_seqlens_values(cu_seqlens, current.shape[1])
-    _checks.denominator_value("denominator", denominator)
-    switches = Formula(*formula)
-    loss, slopes, summary = allocate(current, switches.reduction, with_slopes)
-    _select.select(backend, current).token_loss(
+    _inputs.cu_seqlens_values(cu_seqlens, current.shape[1])
+    _inputs.denominator_value("denominator", denominator)
+    formula = Formula(kind, *switches)
+    loss, slopes, summary = allocate(current, formula.reduction, with_slopes)
+    backends.select(backend, current).token_loss(
         TokenInputs(current, old, advantages, reference, weights, mask, cu_seqlens),
-        switches,
+        formula,
         Constants(*constants),
         Denominator(denominator, fixed_denominator),
         loss,
@@ -90,8 +92,8 @@ def _forward(
 
 
 def _fake(current: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *_, formula, _, _, _, with_slopes, _ = rest
-    return allocate(current, Formula(*formula).reduction, with_slopes)
+    *_, kind, switches, _, _, _, with_slopes, _ = rest
+    return allocate(current, Formula(kind, *switches).reduction, with_slopes)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from rlfuse.backends import _memory, _select
-from rlfuse.backends._interface import TD_SUMMARY, Denominator, TdInputs
-from rlfuse.ops import _checks, _library
-from rlfuse.ops._layout import Layout
+from rlfuse import backends
+from rlfuse.backends import TD_SUMMARY, Denominator, TdInputs
+from rlfuse.ops import _inputs, _library
+from rlfuse.ops._inputs import Layout
 from rlfuse.ops._results import Loss
 
 
@@ -30,7 +30,7 @@ def twin_td_loss(
     critics as `[2, B]`, and the other tensors are `[B]`. SAC gives `next_logprobs` and `alpha`, a
     number or a 0-d tensor, and TD3 gives neither. Only `values` gets a gradient.
     """
-    values = _checks.floats("values", values)
+    values = _inputs.floats("values", values)
     if values.dim() != 2 or values.shape[0] != 2:
         raise ValueError(f"values must have shape [2, B], a row a critic, got {list(values.shape)}")
     if next_logprobs is not None and alpha is None:
@@ -38,11 +38,11 @@ def twin_td_loss(
     if next_logprobs is None and alpha is not None:
         raise ValueError("next_logprobs must be given with alpha, got None")
     layout = Layout("values", values.detach()[0], mask, None)
-    next_values = _checks.constant("next_values", next_values, values)
-    temperature = _checks.denominator("alpha", 0.0 if alpha is None else alpha, values)
+    next_values = _inputs.constant("next_values", next_values, values)
+    temperature = _inputs.denominator("alpha", 0.0 if alpha is None else alpha, values)
     inputs = TdInputs(
         values,
-        _checks.shaped("next_values", next_values, values.shape),
+        _inputs.shaped("next_values", next_values, values.shape),
         layout.optional("next_logprobs", next_logprobs),
         layout.per_token("rewards", rewards),
         layout.flags("terminated", terminated),
@@ -51,18 +51,18 @@ def twin_td_loss(
     )
     loss, _, summary = _op(
         *inputs,
-        _checks.number("gamma", gamma, least=0, most=1),
+        _inputs.number("gamma", gamma, least=0, most=1),
         temperature.value,
-        *_checks.denominator("denominator", denominator, values),
+        *_inputs.denominator("denominator", denominator, values),
         _library.wants_grad(values),
-        _select.requested(),
+        backends.requested(),
     )
     return Loss(loss=loss, metrics=dict(zip(TD_SUMMARY[1:], summary.unbind()[1:], strict=True)))
 
 
 def _allocate(values: Tensor, with_slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
-    dtype = _checks.working_dtype(values)
-    slopes = _memory.empty(values, values.shape if with_slopes else (0,), dtype)
+    dtype = _inputs.working_dtype(values)
+    slopes = backends.empty(values, values.shape if with_slopes else (0,), dtype)
     return values.new_empty((), dtype=dtype), slopes, values.new_empty(len(TD_SUMMARY), dtype=dtype)
 
 
@@ -81,10 +81,10 @@ def _forward(
     with_slopes: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    _checks.denominator_value("alpha", alpha)
-    _checks.denominator_value("denominator", denominator)
+    _inputs.denominator_value("alpha", alpha)
+    _inputs.denominator_value("denominator", denominator)
     loss, slopes, summary = _allocate(values, with_slopes)
-    _select.select(backend, values).twin_td_loss(
+    backends.select(backend, values).twin_td_loss(
         TdInputs(values, next_values, next_logprobs, rewards, terminated, mask, alpha),
         gamma,
         fixed_alpha,

@@ -111,8 +111,7 @@ class PolicyGradient:
             return self._critic.advantages(step)
         batch = step.batch
         if self._estimator in GROUP_ADVANTAGES:
-            rewards = _above_least(batch.rewards, batch.groups).float()
-            each = ops.group_advantages(rewards, batch.groups, estimator=self._estimator)
+            each = ops.group_advantages(batch.rewards, batch.groups, estimator=self._estimator)
         else:
             each = self._ranks.first(_own_advantages(self._estimator, batch))
         return each.float()[batch.owner]
@@ -148,13 +147,6 @@ class PolicyGradient:
         _check_parts(state, ["critic"] if self._critic else [])
         if self._critic:
             self._critic.load_state_dict(state["critic"])
-
-
-def _above_least(rewards: Tensor, groups: Tensor) -> Tensor:
-    """Advantages ignore a shift, and float32, which the kernels take, then keeps small gaps."""
-    known = torch.where(rewards.isfinite(), rewards, torch.inf)
-    least = known.new_full((int(groups.max()) + 1,), torch.inf)
-    return rewards - least.scatter_reduce(0, groups, known, "amin")[groups]
 
 
 def _own_advantages(spec: str, batch: Batch) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rlfuse.backends._interface import Baseline, GaeInputs, Groups
+from rlfuse.backends._interface import GaeInputs, GroupBaseline, Groups
 from rlfuse.backends._segments import Segments, Sequences, grand_total, row_sums
 
 
@@ -32,9 +32,9 @@ def group_advantages(
     rewards = rewards[groups.order]
     count, std, centred = moments(rewards, rewards.isfinite(), segments)
     factor = torch.ones_like(count)
-    if baseline == Baseline.GRPO:
+    if baseline == GroupBaseline.GRPO:
         factor = 1 / (std + eps)
-    elif baseline == Baseline.RLOO:
+    elif baseline == GroupBaseline.RLOO:
         factor = count / (count - 1)
     out[groups.order] = torch.where(centred == 0, 0, centred * factor[segments.index])
 

@@ -1,12 +1,15 @@
-"""Each objective, as a function from a token's numbers to its loss, derivative and counters."""
+"""Each objective, as a function from a token's numbers to its loss, derivative and counters.
 
-from collections.abc import Callable
+A formula is found by its name. Where it has a sum over the sequence, that is of `d`, or of what a
+function `<name>_summand` gives. `rlfuse.ops._objectives` says what p0 to p3 are for each.
+"""
+
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rlfuse.backends._interface import Constants, Formula, Kind
+from rlfuse.backends._interface import Constants
 
 LOG_RATIO_LIMIT = 20.0
 SEQUENCE_LOG_RATIO_LIMIT = 10.0
@@ -19,7 +22,7 @@ class Token(NamedTuple):
     advantage: Tensor
     log_ratio: Tensor  # the token's or the sequence's, clamped
     free: Tensor  # whether `log_ratio` is within its clamp
-    total: Tensor  # the sequence's sum of `statistic`
+    total: Tensor  # the sequence's sum of the summand
     mean: Tensor  # and its mean
 
 
@@ -31,21 +34,11 @@ class Term(NamedTuple):
     dual: Tensor | None = None
 
 
-def statistic(formula: Formula, c: Constants, d: Tensor, advantage: Tensor) -> Tensor | None:
-    """What the objective sums over a sequence, if anything."""
-    if formula.kind == Kind.GMPO:
-        below = torch.where(advantage < 0, d.clamp(min=-c.p0), 0)
-        return torch.where(advantage > 0, d.clamp(max=c.p1), below)
-    if formula.kind == Kind.VESPO:
-        return d.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
-    return d if formula.sequence_level else None
-
-
-def _kl_only(t: Token, c: Constants) -> Term:
+def kl_only(t: Token, c: Constants) -> Term:
     return Term(torch.zeros_like(t.current), torch.zeros_like(t.current))
 
 
-def _value(t: Token, c: Constants) -> Term:
+def value_error(t: Token, c: Constants) -> Term:
     """Here `current` holds the values and `advantage` the returns."""
     error = t.current - t.advantage
     held = t.current.clamp(t.old - c.p0, t.old + c.p0) - t.advantage
@@ -54,7 +47,7 @@ def _value(t: Token, c: Constants) -> Term:
     return Term(0.5 * worse * worse, torch.where(clipped, 0, error), high=clipped)
 
 
-def _ppo(t: Token, c: Constants) -> Term:
+def ppo(t: Token, c: Constants) -> Term:
     """Bounds are compared as logs: near 1, a ratio has too few digits for GSPO's 3e-4."""
     up, down = t.advantage > 0, t.advantage < 0
     held = torch.where(up, t.log_ratio.clamp(max=c.p1), t.log_ratio.clamp(c.p0, min(c.p2, c.p3)))
@@ -68,12 +61,12 @@ def _ppo(t: Token, c: Constants) -> Term:
     )
 
 
-def _cispo(t: Token, c: Constants) -> Term:
+def cispo(t: Token, c: Constants) -> Term:
     slope = -t.advantage * t.log_ratio.clamp(c.p0, c.p1).exp()
     return Term(slope * t.current, slope, low=t.log_ratio < c.p0, high=t.log_ratio > c.p1)
 
 
-def _sapo(t: Token, c: Constants) -> Term:
+def sapo(t: Token, c: Constants) -> Term:
     tau = torch.full_like(t.current, c.p1).masked_fill(t.advantage > 0, c.p0)
     x = tau * t.log_ratio.expm1()
     # torch.sigmoid rounds the last elements of each thread's share differently.
@@ -82,11 +75,11 @@ def _sapo(t: Token, c: Constants) -> Term:
     return Term(-4 * t.advantage / tau * gate, torch.where(t.free, slope, 0))
 
 
-def _reinforce(t: Token, c: Constants) -> Term:
+def reinforce(t: Token, c: Constants) -> Term:
     return Term(-t.advantage * t.current, -t.advantage)
 
 
-def _dro(t: Token, c: Constants) -> Term:
+def dro(t: Token, c: Constants) -> Term:
     d = t.current - t.old
     return Term(0.5 * c.p0 * d * d - t.advantage * t.current, c.p0 * d - t.advantage)
 
@@ -101,24 +94,29 @@ def _dppo(t: Token, c: Constants, distance: Tensor) -> Term:
     )
 
 
-def _dppo_tv(t: Token, c: Constants) -> Term:
+def dppo_tv(t: Token, c: Constants) -> Term:
     return _dppo(t, c, (t.current.exp() - t.old.exp()).abs())
 
 
-def _dppo_kl(t: Token, c: Constants) -> Term:
+def dppo_kl(t: Token, c: Constants) -> Term:
     rest = (-t.current.expm1()).clamp(min=_SMALLEST_COMPLEMENT)
     old_rest = (-t.old.expm1()).clamp(min=_SMALLEST_COMPLEMENT)
     return _dppo(t, c, t.old.exp() * (t.old - t.current) + old_rest * (old_rest / rest).log())
 
 
-def _gmpo(t: Token, c: Constants) -> Term:
+def gmpo(t: Token, c: Constants) -> Term:
     d = t.current - t.old
     low, high = (t.advantage < 0) & (d < -c.p0), (t.advantage > 0) & (d > c.p1)
     value = -t.advantage * t.mean.clamp(max=LOG_RATIO_LIMIT).exp()
     return Term(value, torch.where(low | high | (t.mean > LOG_RATIO_LIMIT), 0, value), low, high)
 
 
-def _vespo(t: Token, c: Constants) -> Term:
+def gmpo_summand(d: Tensor, advantage: Tensor, c: Constants) -> Tensor:
+    below = torch.where(advantage < 0, d.clamp(min=-c.p0), 0)
+    return torch.where(advantage > 0, d.clamp(max=c.p1), below)
+
+
+def vespo(t: Token, c: Constants) -> Term:
     growth = t.total.expm1()
     log_weight = torch.where(
         t.advantage >= 0, c.p0 * t.total - c.p1 * growth, c.p2 * t.total - c.p3 * growth
@@ -127,16 +125,5 @@ def _vespo(t: Token, c: Constants) -> Term:
     return Term(slope * t.current, slope)
 
 
-OBJECTIVES: dict[int, Callable[[Token, Constants], Term]] = {
-    Kind.KL_ONLY: _kl_only,
-    Kind.VALUE: _value,
-    Kind.PPO: _ppo,
-    Kind.CISPO: _cispo,
-    Kind.SAPO: _sapo,
-    Kind.REINFORCE: _reinforce,
-    Kind.DRO: _dro,
-    Kind.DPPO_TV: _dppo_tv,
-    Kind.DPPO_KL: _dppo_kl,
-    Kind.GMPO: _gmpo,
-    Kind.VESPO: _vespo,
-}
+def vespo_summand(d: Tensor, advantage: Tensor, c: Constants) -> Tensor:
+    return d.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)

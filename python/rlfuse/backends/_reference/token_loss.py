@@ -7,7 +7,6 @@ from rlfuse.backends._interface import (
     Constants,
     Denominator,
     Formula,
-    Kind,
     Reduction,
     TokenInputs,
 )
@@ -49,18 +48,18 @@ def _objective(
     advantage: Tensor,
 ) -> objectives.Term:
     d = current - old
-    statistic = objectives.statistic(formula, constants, d, advantage)
     total = mean = torch.zeros_like(d)
-    if statistic is not None:
-        total = sequences.total(statistic)
+    if formula.summed:
+        summand = getattr(objectives, f"{formula.kind}_summand", None)
+        total = sequences.total(d if summand is None else summand(d, advantage, constants))
         mean = total / sequences.total(sequences.live).clamp(min=1)
     if formula.sequence_level:
         log_ratio, free = mean.clamp(max=SEQUENCE_LOG_RATIO_LIMIT), mean <= SEQUENCE_LOG_RATIO_LIMIT
     else:
         log_ratio, free = d.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT), d.abs() <= LOG_RATIO_LIMIT
     token = objectives.Token(current, old, advantage, log_ratio, free, total, mean)
-    term = objectives.OBJECTIVES[formula.kind](token, constants)
-    if formula.kind == Kind.KL_ONLY:
+    term: objectives.Term = getattr(objectives, formula.kind)(token, constants)
+    if formula.kind == "kl_only":
         return term
     # Comparisons swallow NaN, so it is put back here, once for all objectives.
     broken = d.isnan() | advantage.isnan() | total.isnan()

@@ -4,8 +4,7 @@ from rlfuse.integrations.trl._host import check_trl
 
 check_trl()
 
-from rlfuse.integrations.trl._adpo import ADPOTrainer
-from rlfuse.integrations.trl._adpo_config import ADPOConfig
+from rlfuse.integrations.trl._adpo import ADPOConfig, ADPOTrainer
 from rlfuse.integrations.trl._grpo import GRPOTrainer
 
 __all__ = ["ADPOConfig", "ADPOTrainer", "GRPOTrainer"]

@@ -4,26 +4,96 @@ TRL shuffles a group's rows over micro-batches and ranks. So before each optimiz
 batch's gradient is found as per-token advantages, and each micro-batch applies its rows' share.
 """
 
+import dataclasses
 import functools
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+import trl
 from torch import Tensor, nn
 from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from rlfuse import ops
-from rlfuse.integrations.trl._adpo_config import ADPOConfig
-from rlfuse.integrations.trl._advantages import weighted_sum
-from rlfuse.integrations.trl._anchor_file import load_anchor, save_anchor
-from rlfuse.integrations.trl._batch import Batch
-from rlfuse.integrations.trl._grpo import GRPOTrainer
-from rlfuse.integrations.trl._metrics import Tally
-from rlfuse.integrations.trl._obstacles import SCORING, head_obstacle, is_overridden
-from rlfuse.models import Anchor
+from rlfuse.integrations.trl._batch import Completions
+from rlfuse.integrations.trl._grpo import (
+    SCORING,
+    GRPOTrainer,
+    head_obstacle,
+    is_overridden,
+    weighted_sum,
+)
+from rlfuse.integrations.trl._metrics import RankMetrics
+from rlfuse.models import EMA_ALPHA, KL_THRESHOLD, Anchor, check_anchor
+from rlfuse.ops import ADPO
 
+# GRPO's loss reads these and ADPO's doesn't.
+_GRPO_ONLY = (
+    "beta",
+    "delta",
+    "entropy_coef",
+    "epsilon",
+    "importance_sampling_level",
+    "loss_type",
+    "multi_objective_aggregation",
+    "off_policy_mask_threshold",
+    "sapo_",
+    "scale_rewards",
+    "top_entropy_quantile",
+    "use_adaptive_entropy",
+    "use_bias_correction_kl",
+    "vespo_",
+    "vllm_importance_sampling_",
+)
 _METRICS = ("mean_tau", "kl_penalty", "dropped_prompts", "anchor_kl")
+_ANCHOR_FILE = "adpo_anchor.pt"
+_FORMAT_VERSION = 1
+
+
+@dataclass
+class ADPOConfig(trl.GRPOConfig):
+    """`GRPOConfig`, less its loss's options, plus those of `rlfuse.ADPO` and of the anchor.
+
+    `anchor_update_mode` is `on_policy` (the policy that sampled the batch), `fixed` (the first
+    policy), `ema` (a moving average that keeps `ema_alpha` of itself each step) or `kl_triggered`
+    (a copy, renewed when ten steps' mean `adpo/anchor_kl` passes `kl_threshold`).
+    """
+
+    tau: float = ADPO.tau
+    beta_reward: float = ADPO.beta_reward
+    use_adaptive_tau: bool = ADPO.use_adaptive_tau
+    adaptive_tau_alpha: float = ADPO.adaptive_tau_alpha
+    adaptive_tau_min: float = ADPO.adaptive_tau_min
+    beta_anchor_kl: float = ADPO.beta_anchor_kl
+    drop_all_failed_prompts: bool = ADPO.drop_all_failed_prompts
+    length_normalize: bool = ADPO.length_normalize
+    anchor_update_mode: str = "on_policy"
+    ema_alpha: float = EMA_ALPHA
+    kl_threshold: float = KL_THRESHOLD
+    # The gradient is found in one pass and applied in another, so the two must agree.
+    disable_dropout: bool = True
+    vllm_importance_sampling_correction: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._objective()
+        check_anchor(self.anchor_update_mode, self.ema_alpha, self.kl_threshold)
+        for field in dataclasses.fields(ADPOConfig):
+            ours = hasattr(ADPO, field.name)
+            value = getattr(self, field.name)
+            if field.name.startswith(_GRPO_ONLY) and not ours and value != field.default:
+                raise ValueError(f"{field.name}={value!r} is an option of GRPO's loss, not ADPO's")
+        if self.steps_per_generation != self.gradient_accumulation_steps:
+            raise ValueError(
+                "ADPO needs whole groups in each optimizer step, so steps_per_generation must "
+                f"equal gradient_accumulation_steps ({self.gradient_accumulation_steps}), got "
+                f"{self.steps_per_generation}. To reuse a generation, set num_iterations."
+            )
+
+    def _objective(self) -> ADPO:
+        return ADPO(**{field.name: getattr(self, field.name) for field in dataclasses.fields(ADPO)})
 
 
 class ADPOTrainer(GRPOTrainer):
@@ -82,7 +152,7 @@ class ADPOTrainer(GRPOTrainer):
     @torch.no_grad()
     def _find_gradient(self, micro_batches: list[dict[str, Any]]) -> float:
         """Give each micro-batch its advantages and its share of the loss. Return `anchor_kl`."""
-        batches = [Batch.from_inputs(inputs) for inputs in micro_batches]
+        batches = [Completions.from_inputs(inputs) for inputs in micro_batches]
         if self._anchor is not None:
             with self._anchor.in_place_of_policy():
                 anchor = self._score(batches)
@@ -112,7 +182,7 @@ class ADPOTrainer(GRPOTrainer):
         return metrics["adpo/anchor_kl"]
 
     def _compute_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
-        batch = Batch.from_inputs(inputs)
+        batch = Completions.from_inputs(inputs)
         with self.accelerator.autocast():
             out = batch.policy_loss(
                 model,
@@ -124,12 +194,12 @@ class ADPOTrainer(GRPOTrainer):
                 denominator=1 / self.accelerator.num_processes,  # ranks' gradients are averaged
             )
         assert out.entropy is not None
-        tally = Tally(batch.live)
-        tally.mean("entropy", out.entropy)
-        self._record(tally.read(self.accelerator))
+        metrics = RankMetrics(batch.live)
+        metrics.mean("entropy", out.entropy)
+        self._record(metrics.read(self.accelerator))
         return inputs["loss"] + (out.loss - out.loss.detach())
 
-    def _score(self, batches: list[Batch]) -> list[Tensor]:
+    def _score(self, batches: list[Completions]) -> list[Tensor]:
         with self.accelerator.autocast():
             return [batch.score(self.model, self.temperature).logprobs for batch in batches]
 
@@ -146,12 +216,12 @@ class ADPOTrainer(GRPOTrainer):
         super()._save_checkpoint(model, trial)
         if self._anchor is not None and self.args.should_save:
             name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
-            save_anchor(self._anchor, Path(self._get_output_dir(trial=trial), name))
+            _save_anchor(self._anchor, Path(self._get_output_dir(trial=trial), name))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint is not None and self._anchor is not None:
-            load_anchor(self._anchor, Path(checkpoint))
+            _load_anchor(self._anchor, Path(checkpoint))
 
 
 class _UpdateAnchor(TrainerCallback):
@@ -161,3 +231,27 @@ class _UpdateAnchor(TrainerCallback):
     def on_step_end(self, *_args: Any, **_kwargs: Any) -> None:
         if self._trainer._anchor is not None:
             self._trainer._anchor.after_step(self._trainer._anchor_kl)
+
+
+def _save_anchor(anchor: Anchor, checkpoint: Path) -> None:
+    state = {"weights": anchor.weights, "window": list(anchor.window)}
+    torch.save({"format_version": _FORMAT_VERSION, **state}, checkpoint / _ANCHOR_FILE)
+
+
+def _load_anchor(anchor: Anchor, checkpoint: Path) -> None:
+    path = checkpoint / _ANCHOR_FILE
+    if not path.exists():
+        raise ValueError(
+            f"{checkpoint} holds no anchor, so it can only be resumed with "
+            "anchor_update_mode='on_policy'"
+        )
+    state = torch.load(path, map_location="cpu", weights_only=True)
+    if (found := state.get("format_version", 1)) != _FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {found}, but this rlfuse reads {_FORMAT_VERSION}: "
+            "upgrade rlfuse"
+        )
+    for name, weight in anchor.weights.items():
+        weight.copy_(state["weights"][name])
+    anchor.window.clear()
+    anchor.window.extend(state["window"])

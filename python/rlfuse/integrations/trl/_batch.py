@@ -12,7 +12,7 @@ from rlfuse.ops import Loss, TokenScores, linear_logprobs, linear_policy_loss
 
 
 @dataclass(frozen=True)
-class Batch:
+class Completions:
     """Like TRL, its methods take and return per-token tensors of the completions alone.
 
     Under a sampling mask, log-probs are over each token's set and the entropy is over the whole
@@ -25,7 +25,7 @@ class Batch:
     sampling_mask: Tensor | None  # [B, completion length, K], padded with -1
 
     @classmethod
-    def from_inputs(cls, inputs: dict[str, Any]) -> "Batch":
+    def from_inputs(cls, inputs: dict[str, Any]) -> "Completions":
         live = inputs["completion_mask"] != 0
         return cls(
             torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1),

@@ -11,16 +11,17 @@ import trl
 from torch import Tensor, nn
 
 from rlfuse import ops
-from rlfuse.integrations._loss_types import BY_GLOBAL_TOKENS, CLIPPED, LossType
-from rlfuse.integrations._masked import row_mean
-from rlfuse.integrations.trl import _advantages
-from rlfuse.integrations.trl._batch import Batch
-from rlfuse.integrations.trl._correction import sampler_ratio
-from rlfuse.integrations.trl._metrics import Tally
-from rlfuse.integrations.trl._obstacles import SCORING, head_obstacle, is_overridden, loss_obstacle
-from rlfuse.ops import _checks
+from rlfuse.integrations._loss_types import BY_GLOBAL_TOKENS, LossType
+from rlfuse.integrations.trl._batch import Completions
+from rlfuse.integrations.trl._metrics import RankMetrics, add_objective_metrics, sampler_ratio
+from rlfuse.models import causal_lm, output_layer
 
 _REWARDS = "_calculate_rewards"
+_EPS = 1e-4
+_EXTRA_INPUTS = ("pixel_values", "token_type_ids", "mm_token_type_ids")
+
+
+SCORING = "_get_per_token_logps_and_entropies"
 
 
 class GRPOTrainer(trl.GRPOTrainer):
@@ -32,7 +33,7 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def __init__(self, *args: Any, sample_below: float | None = None, **kwargs: Any) -> None:
         if sample_below is not None:
-            sample_below = _checks.number("sample_below", sample_below, above=0, most=1)
+            sample_below = ops.check_sample_below(sample_below)
         self._sample_below = sample_below
         super().__init__(*args, **kwargs)
 
@@ -45,7 +46,7 @@ class GRPOTrainer(trl.GRPOTrainer):
                 "the advantages as they are"
             )
             return batch
-        advantages = _advantages.advantages(
+        advantages = _advantages(
             self._all_rewards,
             self.reward_weights,
             self._group_size,
@@ -93,7 +94,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         for start in range(0, len(input_ids), size):
             part = slice(start, start + size)
             own_sets = None if sets is None else sets[part]
-            batch = Batch(input_ids[part], attention_mask[part], live[part], own_sets)
+            batch = Completions(input_ids[part], attention_mask[part], live[part], own_sets)
             threshold = self._threshold(batch)
             with self.accelerator.autocast():
                 scores = batch.score(model, self.temperature, compute_entropy, threshold)
@@ -105,12 +106,12 @@ class GRPOTrainer(trl.GRPOTrainer):
     def _compute_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
         if self._scoring_obstacle(inputs):
             return super()._compute_loss(model, inputs)
-        if reason := loss_obstacle(self, inputs):
+        if reason := _loss_obstacle(self, inputs):
             self._say_once(f"rlfuse can't fuse {reason}, so TRL's own loss runs on rlfuse's head")
             return super()._compute_loss(model, inputs)
 
-        batch, kind = Batch.from_inputs(inputs), self._describe_loss()
-        live, tally = batch.live, Tally(batch.live)
+        batch, kind = Completions.from_inputs(inputs), self._describe_loss()
+        live, metrics = batch.live, RankMetrics(batch.live)
         advantages = inputs["advantages"].reshape(len(live), -1)
         old = inputs.get("old_per_token_logps")
         options = self._reduction_and_penalty(kind, inputs, live)
@@ -122,12 +123,12 @@ class GRPOTrainer(trl.GRPOTrainer):
                 scores = batch.score(model, self.temperature, entropy=True, sample_below=threshold)
                 logprobs, entropy = scores.logprobs.detach(), scores.entropy
                 base = logprobs if old is None else old
-                correction = sampler_ratio(self, base, inputs, live, tally)
+                correction = sampler_ratio(self, base, inputs, live, metrics)
                 options.update(kind.objective(live, correction, on_policy=old is None))
                 out = ops.policy_loss(scores.logprobs, old, advantages, live, **options)
             else:
                 if corrected and old is not None:
-                    correction = sampler_ratio(self, old, inputs, live, tally)
+                    correction = sampler_ratio(self, old, inputs, live, metrics)
                 options.update(kind.objective(live, correction, on_policy=old is None))
                 out = batch.policy_loss(
                     model, old, advantages, self.temperature, sample_below=threshold, **options
@@ -137,11 +138,11 @@ class GRPOTrainer(trl.GRPOTrainer):
 
         assert entropy is not None
         if self.beta:
-            tally.mean("kl", out.metrics["kl"].expand(live.shape))
-        tally.mean("entropy", entropy)
+            metrics.mean("kl", out.metrics["kl"].expand(live.shape))
+        metrics.mean("entropy", entropy)
         log_ratio = logprobs - (logprobs if old is None else old)
-        _tally_objective(tally, kind, log_ratio, advantages, live, correction)
-        self._record(tally.read(self.accelerator))
+        add_objective_metrics(metrics, kind, log_ratio, advantages, live, correction)
+        self._record(metrics.read(self.accelerator))
         return out.loss
 
     def _scoring_obstacle(self, inputs: dict[str, Any]) -> str | None:
@@ -149,7 +150,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             return f"an override of {SCORING}"
         return head_obstacle(self, inputs)
 
-    def _threshold(self, batch: Batch) -> float | None:
+    def _threshold(self, batch: Completions) -> float | None:
         """Under a sampling mask, only an entropy bonus has a dense gradient to sample."""
         dense = batch.sampling_mask is None or self._entropy_bonus_enabled
         return self._sample_below if dense and torch.is_grad_enabled() else None
@@ -209,24 +210,83 @@ class GRPOTrainer(trl.GRPOTrainer):
             warnings.warn(message, stacklevel=2)
 
 
-def _tally_objective(
-    tally: Tally,
-    kind: LossType,
-    log_ratio: Tensor,
-    advantages: Tensor,
-    live: Tensor,
-    correction: Tensor | None,
-) -> None:
-    ratio = kind.ratio(log_ratio, live)
-    if kind.name == "vespo":
-        tally.mean("vespo/phi_seq_mean", kind.vespo_weight(log_ratio, advantages, live, correction))
-    elif kind.name == "cispo":
-        tally.mean("cispo_clip_ratio", kind.clipped(ratio, advantages)[1])
-    elif kind.name in CLIPPED:
-        capped = ratio if kind.delta is None else ratio.clamp(max=kind.delta)
-        low, high = kind.clipped(capped, advantages)
-        for side, clipped in (("low", low), ("high", high), ("region", low | high)):
-            tally.mean(f"clip_ratio/{side}_mean", clipped)
-        rows = live.any(1, keepdim=True) if low.shape[1] > 1 else None
-        tally.extreme("clip_ratio/low_min", row_mean(low, live), -1, rows)
-        tally.extreme("clip_ratio/high_max", row_mean(high, live), 1, rows)
+def weighted_sum(per_function: Tensor, weights: Tensor) -> Tensor:
+    """`[B, functions]` to `[B]`. A row that no function scored stays NaN."""
+    total = (per_function * weights.to(per_function.device)).nansum(1)
+    return total.masked_fill(per_function.isnan().all(1), torch.nan)
+
+
+def _advantages(
+    per_function: Tensor, weights: Tensor, size: int, aggregation: str, scale: str
+) -> Tensor:
+    """TRL's advantages from our op, which gives equal rewards exactly 0."""
+    if aggregation == "normalize_then_sum":
+        columns = [
+            ops.group_advantages(column, size, eps=_EPS) for column in per_function.unbind(1)
+        ]
+        normalized = torch.stack(columns, 1).masked_fill(per_function.isnan(), torch.nan)
+        return ops.group_advantages(weighted_sum(normalized, weights), len(normalized), eps=_EPS)
+    rewards = weighted_sum(per_function, weights)
+    if scale == "group":
+        return ops.group_advantages(rewards, size, eps=_EPS)
+    centred = ops.group_advantages(rewards, size, estimator="dr_grpo")
+    if scale == "none":
+        return centred
+    spread = ops.group_advantages(rewards, len(rewards), estimator="dr_grpo").square().sum()
+    return centred / ((spread / (rewards.isfinite().sum() - 1).clamp(min=1)).sqrt() + _EPS)
+
+
+def is_overridden(trainer: Any, name: str, *, beneath: bool = False) -> bool:
+    """Whether users' code defines a method: anywhere, or only where ours calls it by `super()`."""
+    classes = type(trainer).__mro__
+    ours = [i for i, cls in enumerate(classes) if cls.__module__.startswith("rlfuse.")]
+    theirs = classes[ours[-1] if beneath else 0 : classes.index(trl.GRPOTrainer)]
+    own = any(name in vars(cls) for cls in theirs if not cls.__module__.startswith("rlfuse."))
+    return own or (not beneath and name in vars(trainer))
+
+
+def head_obstacle(trainer: Any, inputs: dict[str, Any]) -> str | None:
+    """What keeps our head from scoring the tokens. TRL's head and loss then run."""
+    parallelism = trainer.args.parallelism_config
+    adapter = getattr(trainer.model, "active_peft_config", None)
+    obstacles = {
+        "a multimodal processor": trainer._is_vlm,
+        "the router's auxiliary loss (router_aux_loss_coef)": trainer.aux_loss_enabled,
+        "cast_lm_head_to_fp32": trainer.args.cast_lm_head_to_fp32,
+        "DeepSpeed": trainer.is_deepspeed_enabled,
+        "FSDP1": trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2,
+        "tensor parallelism": parallelism is not None and parallelism.tp_enabled,
+        "a prompt-learning adapter": adapter is not None and adapter.is_prompt_learning,
+        **{name: inputs.get(name) is not None for name in _EXTRA_INPUTS},
+    }
+    if reason := _first(obstacles):
+        return reason
+    try:
+        output_layer(causal_lm(trainer.model))
+    except (TypeError, ValueError):
+        return "this model's head"
+    return None
+
+
+def _loss_obstacle(trainer: Any, inputs: dict[str, Any]) -> str | None:
+    """What keeps our loss from running. TRL's loss then runs on our head's log-probs."""
+    per_token = inputs["advantages"].squeeze(-1).ndim == 2
+    by_sequence = trainer.importance_sampling_level == "sequence" or trainer.loss_type == "vespo"
+    return _first(
+        {
+            f"an override of {SCORING}": is_overridden(trainer, SCORING),
+            "an override of _compute_loss": is_overridden(trainer, "_compute_loss", beneath=True),
+            "an override of get_gamma_weights": (
+                trainer.loss_type == "vespo" and is_overridden(trainer, "get_gamma_weights")
+            ),
+            "top_entropy_quantile": trainer.top_entropy_quantile < 1,
+            "off_policy_mask_threshold": trainer.off_policy_mask_threshold is not None,
+            "use_adaptive_entropy": trainer.use_adaptive_entropy,
+            "entropy_coef": trainer.entropy_coef != 0,
+            "per-token advantages with a sequence's ratio": per_token and by_sequence,
+        }
+    )
+
+
+def _first(obstacles: dict[str, bool]) -> str | None:
+    return next((reason for reason, present in obstacles.items() if present), None)

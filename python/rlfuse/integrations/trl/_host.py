@@ -3,7 +3,7 @@
 import warnings
 from importlib.util import find_spec
 
-from rlfuse.integrations._seams import Host
+from rlfuse.integrations._host import HostLibrary
 
 _SUPPORTED = "1.20"
 _METHODS = {
@@ -27,7 +27,7 @@ def check_trl() -> None:
         raise ImportError(f"rlfuse.integrations.trl needs TRL: pip install 'trl=={_SUPPORTED}.*'")
     import trl
 
-    host = Host("TRL", trl.__version__, _SUPPORTED)
+    host = HostLibrary("TRL", trl.__version__, _SUPPORTED)
     host.require_version()
     host.require(trl, "GRPOTrainer", "", exact=False)
     for name, parameters in _METHODS.items():

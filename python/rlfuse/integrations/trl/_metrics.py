@@ -1,13 +1,19 @@
-"""Metrics that are combined over ranks with one collective and one sync."""
+"""TRL's metrics, combined over ranks with one collective and one sync, and its vLLM correction."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rlfuse.integrations._loss_types import CLIPPED, LossType
+from rlfuse.integrations._masked import row_mean, row_sum
 
-class Tally:
+_MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
+
+
+class RankMetrics:
     """Each entry is a pair of numbers per rank, and a rule that combines the ranks' pairs."""
 
     def __init__(self, live: Tensor) -> None:
@@ -58,3 +64,55 @@ def _pooled(sums: Tensor, counts: Tensor) -> Tensor:
 
 def _averaged(sums: Tensor, counts: Tensor) -> Tensor:
     return (sums / counts.clamp(min=1)).mean()
+
+
+def sampler_ratio(
+    trainer: Any, old: Tensor, inputs: dict[str, Any], live: Tensor, metrics: RankMetrics
+) -> Tensor:
+    """Weights for the gap between vLLM's log-probs and the learner's, `[B, T]` or `[B, 1]`."""
+    mode = trainer.vllm_importance_sampling_mode
+    if mode not in _MODES:
+        raise ValueError(f"vllm_importance_sampling_mode must be one of {_MODES}, got {mode!r}")
+    low, high = trainer.vllm_importance_sampling_clip_min, trainer.vllm_importance_sampling_clip_max
+    low, high = 0.0 if low is None else low, math.inf if high is None else high
+
+    sampled = inputs["sampling_per_token_logps"]
+    known = live & ~sampled.isnan()
+    gap = torch.where(known, old - sampled, 0)
+    raw = (row_sum(gap, live) if mode.startswith("sequence") else gap).exp()
+    outside = (raw < low) | (raw > high)
+    weights = raw.clamp(low, high) if mode.endswith("truncate") else torch.where(outside, 0, raw)
+
+    metrics.mean_of_ranks("sampling/sampling_logp_difference/mean", gap.abs(), known)
+    metrics.extreme("sampling/sampling_logp_difference/max", gap.abs(), 1, known)
+    for prefix, ratio in (("sampling/", weights), ("sampling/raw_", raw)):
+        metrics.extreme(f"{prefix}importance_sampling_ratio/min", ratio, -1)
+        metrics.mean_of_ranks(f"{prefix}importance_sampling_ratio/mean", ratio)
+        metrics.extreme(f"{prefix}importance_sampling_ratio/max", ratio, 1)
+    metrics.mean("sampling/frac_modified_importance_sampling_ratio", outside)
+    return weights
+
+
+def add_objective_metrics(
+    metrics: RankMetrics,
+    kind: LossType,
+    log_ratio: Tensor,
+    advantages: Tensor,
+    live: Tensor,
+    correction: Tensor | None,
+) -> None:
+    ratio = kind.ratio(log_ratio, live)
+    if kind.name == "vespo":
+        metrics.mean(
+            "vespo/phi_seq_mean", kind.vespo_weight(log_ratio, advantages, live, correction)
+        )
+    elif kind.name == "cispo":
+        metrics.mean("cispo_clip_ratio", kind.clipped(ratio, advantages)[1])
+    elif kind.name in CLIPPED:
+        capped = ratio if kind.delta is None else ratio.clamp(max=kind.delta)
+        low, high = kind.clipped(capped, advantages)
+        for side, clipped in (("low", low), ("high", high), ("region", low | high)):
+            metrics.mean(f"clip_ratio/{side}_mean", clipped)
+        rows = live.any(1, keepdim=True) if low.shape[1] > 1 else None
+        metrics.extreme("clip_ratio/low_min", row_mean(low, live), -1, rows)
+        metrics.extreme("clip_ratio/high_max", row_mean(high, live), 1, rows)

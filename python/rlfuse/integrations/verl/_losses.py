@@ -25,7 +25,7 @@ LOSSES: dict[str, Callable[..., tuple[Tensor, dict[str, float]]]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class _LossInputs:
     """One micro-batch, as verl hands it to a policy loss."""
 
     old: Tensor
@@ -76,7 +76,7 @@ class _Call:
 
 
 def _register(name: str, default_mode: str = "token-mean") -> Callable[[Any], Any]:
-    def register(compute: Callable[[_Call], Result]) -> Callable[[_Call], Result]:
+    def register(compute: Callable[[_LossInputs], Result]) -> Callable[[_LossInputs], Result]:
         def policy_loss(
             old_log_prob: Tensor,
             log_prob: Tensor,
@@ -89,7 +89,9 @@ def _register(name: str, default_mode: str = "token-mean") -> Callable[[Any], An
             if config is None:
                 raise ValueError(f"config must be the actor's config for rlfuse_{name}, got None")
             tensors = old_log_prob, log_prob, advantages, response_mask
-            loss, metrics = compute(_Call(*tensors, loss_agg_mode, config, rollout_is_weights))
+            loss, metrics = compute(
+                _LossInputs(*tensors, loss_agg_mode, config, rollout_is_weights)
+            )
             values = torch.stack(list(metrics.values())).tolist() if metrics else []
             return loss, dict(zip(metrics, values, strict=True))
 
@@ -105,41 +107,41 @@ def _with_clip_metrics(out: ops.Loss) -> Result:
 
 
 @_register("vanilla")
-def _vanilla(call: _Call) -> Result:
+def _vanilla(call: _LossInputs) -> Result:
     dual_clip = call.config.get("clip_ratio_c", 3.0)
     return _with_clip_metrics(call.run(ops.PPO(**call.clips, dual_clip=dual_clip)))
 
 
 @_register("gspo", "seq-mean-token-mean")
-def _gspo(call: _Call) -> Result:
+def _gspo(call: _LossInputs) -> Result:
     return _with_clip_metrics(call.run(ops.GSPO(**call.clips)))
 
 
 @_register("cispo")
-def _cispo(call: _Call) -> Result:
+def _cispo(call: _LossInputs) -> Result:
     return _with_clip_metrics(call.run(ops.CISPO(**call.clips)))
 
 
 @_register("sapo")
-def _sapo(call: _Call) -> Result:
+def _sapo(call: _LossInputs) -> Result:
     objective = ops.SAPO(tau_pos=call.config.tau_pos, tau_neg=call.config.tau_neg)
     return _with_clip_metrics(call.run(objective, "seq-mean-token-mean"))
 
 
 @_register("gpg")
-def _gpg(call: _Call) -> Result:
+def _gpg(call: _LossInputs) -> Result:
     return call.run(ops.Reinforce()).loss, {}
 
 
 @_register("adpo")
-def _adpo(call: _Call) -> Result:
+def _adpo(call: _LossInputs) -> Result:
     """The estimator of the same name has already divided by the batch's groups."""
     out = call.run(ops.Reinforce(), "token-sum")
     return out.loss, {_KL: out.metrics["approx_kl"]}
 
 
 @_register("dro")
-def _dro(call: _Call) -> Result:
+def _dro(call: _LossInputs) -> Result:
     beta = call.config.policy_loss.dro_beta
     if beta is None or beta <= 0:
         raise ValueError(f"policy_loss.dro_beta must be above 0 for rlfuse_dro, got {beta}")
@@ -148,7 +150,7 @@ def _dro(call: _Call) -> Result:
 
 
 @_register("dppo_tv")
-def _dppo(call: _Call, divergence: str = "tv") -> Result:
+def _dppo(call: _LossInputs, divergence: str = "tv") -> Result:
     cap = call.config.get("clip_ratio_c", 20.0)
     objective = ops.DPPO(divergence=divergence, **call.clips, max_ratio=cap)
     # verl's metrics count an advantage of 0 as negative, so the size moves into the weights.
@@ -165,12 +167,12 @@ def _dppo(call: _Call, divergence: str = "tv") -> Result:
 
 
 @_register("dppo_kl")
-def _dppo_kl(call: _Call) -> Result:
+def _dppo_kl(call: _LossInputs) -> Result:
     return _dppo(call, "kl")
 
 
 @_register("geo_mean")
-def _geo_mean(call: _Call) -> Result:
+def _geo_mean(call: _LossInputs) -> Result:
     """verl clips by each token's sign, but scales by the row's mean advantage."""
     live, advantages, clips = call.mask != 0, call.advantages, call.clips
     scale = row_mean(advantages, live)

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import importlib.util
 import os
 import sys
 import warnings
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -13,12 +15,12 @@ import torch
 from torch import Tensor
 
 from rlfuse import ops
-from rlfuse.integrations._seams import Host
-from rlfuse.integrations.verl._imports import when_imported
+from rlfuse.integrations._host import HostLibrary
 
 SWITCH = "RLFUSE_VERL_PATCH"
 THRESHOLD = "RLFUSE_SAMPLE_BELOW"
 _KL_NAMES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
+Action = Callable[[ModuleType], None]
 
 
 def sample_below() -> float | None:
@@ -91,7 +93,7 @@ def _head_forward(
     return scores.logprobs, scores.entropy
 
 
-def _patch_vocabulary(host: Host, module: ModuleType) -> None:
+def _patch_vocabulary(host: HostLibrary, module: ModuleType) -> None:
     host.require(module, "logprobs_from_logits", "logits labels inplace_backward")
     host.require(module, "entropy_from_logits", "logits")
     host.require(module, "entropy_from_logits_with_chunking", "logits chunk_size")
@@ -99,7 +101,7 @@ def _patch_vocabulary(host: Host, module: ModuleType) -> None:
         _replace(module, ours)
 
 
-def _patch_algos(host: Host, module: ModuleType) -> None:
+def _patch_algos(host: HostLibrary, module: ModuleType) -> None:
     host.require(module, "kl_penalty", "logprob ref_logprob kl_penalty")
     host.require(
         module, "compute_gae_advantage_return", "token_level_rewards values response_mask gamma lam"
@@ -109,14 +111,14 @@ def _patch_algos(host: Host, module: ModuleType) -> None:
     module.ADV_ESTIMATOR_REGISTRY["gae"] = compute_gae_advantage_return
 
 
-def _patch_head(host: Host, module: ModuleType) -> None:
+def _patch_head(host: HostLibrary, module: ModuleType) -> None:
     host.require(module, "FusedLinearForPPO", "", exact=False)
     head = module.FusedLinearForPPO
     host.require(head, "forward", "self hidden_states vocab_weights input_ids temperature")
     head.forward = _head_forward
 
 
-def _patch_runtime_env(host: Host, module: ModuleType) -> None:
+def _patch_runtime_env(host: HostLibrary, module: ModuleType) -> None:
     """Workers on a cluster that is already running don't inherit the driver's environment."""
     host.require(module, "get_ppo_ray_runtime_env", "", exact=False)
     theirs = module.get_ppo_ray_runtime_env
@@ -147,6 +149,46 @@ MODULES = {
 }
 
 
-def install(host: Host) -> None:
+def install(host: HostLibrary) -> None:
     for name, patch in MODULES.items():
         when_imported(name, functools.partial(patch, host))
+
+
+def when_imported(name: str, action: Action) -> None:
+    """Run `action` now if `name` is loaded, or else before its importer sees it.
+
+    Importing verl's modules ourselves would change verl: some of them start CUDA.
+    """
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _ImportFinder(name, action))
+
+
+class _ImportFinder:
+    def __init__(self, name: str, action: Action) -> None:
+        self._name, self._action, self._searching = name, action, False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None:
+            spec.loader = _ImportLoader(spec.loader, self._action)
+        return spec
+
+
+class _ImportLoader:
+    def __init__(self, loader: Any, action: Action) -> None:
+        self._loader, self._action = loader, action
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        self._action(module)

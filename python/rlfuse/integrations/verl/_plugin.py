@@ -8,14 +8,14 @@ from typing import Any, NoReturn
 
 import verl
 
-from rlfuse.integrations._seams import Host
+from rlfuse.integrations._host import HostLibrary
 from rlfuse.integrations.verl import _patch
 from rlfuse.integrations.verl._estimators import ESTIMATORS
-from rlfuse.integrations.verl._imports import when_imported
 from rlfuse.integrations.verl._losses import LOSSES
+from rlfuse.integrations.verl._patch import when_imported
 
 _ALGOS = "verl.trainer.ppo.core_algos"
-_HOST = Host("verl", verl.__version__, supported="0.9.1")
+_HOST = HostLibrary("verl", verl.__version__, supported="0.9.1")
 _log = logging.getLogger("rlfuse")
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Host:
+class HostLibrary:
     name: str
     installed: str
     supported: str  # the tested release, which is also the oldest that we follow
