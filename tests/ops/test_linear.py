@@ -216,6 +216,20 @@ def assert_near_in_norm(ours, exact, half):
 
 
 @pytest.mark.usefixtures("gpu_style_matmuls")
+def test_the_chosen_tokens_gradient_fits_in_fp16():
+    h = HeadBatch.random(rows=1, width=2, dtype=torch.float16)
+    ids, leaves = h.sets(), (h.hidden.float(), h.weight.float())
+    with torch.autocast(h.hidden.device.type, dtype=torch.float16):
+        ours = run(
+            lambda *x: 1e6 * rlfuse.linear_logprobs(*x, h.targets, score_ids=ids).scored, *leaves
+        )
+    exact = run(
+        lambda *x: 1e6 * oracle.chosen(linear(*x), h.targets, h.targets >= 0, ids, 1)[2], *leaves
+    )
+    assert_near_in_norm(ours, exact, torch.float16)
+
+
+@pytest.mark.usefixtures("gpu_style_matmuls")
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("objective", ["ppo", "sapo-sequence"])
 @pytest.mark.parametrize("size", [1e-6, 1.0, 1e6])

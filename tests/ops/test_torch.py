@@ -135,7 +135,7 @@ def test_host_syncs(backend, name):
     with Work() as backward:
         if loss.requires_grad:
             loss.backward()
-    assert (forward.syncs, backward.syncs) == (name in LINEAR_OPS, name == "linear_logprobs")
+    assert (forward.syncs, backward.syncs) == (name in LINEAR_OPS, "linear_logprobs" in name)
 
 
 @pytest.mark.parametrize("name", [name for name in OPS if name not in LINEAR_OPS])

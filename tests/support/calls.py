@@ -30,6 +30,17 @@ def both(scores):
     return [scores.logprobs, scores.entropy]
 
 
+def taught(x, h):
+    """Top-k distillation, and the student's own top log-probs."""
+    ids = torch.stack([h.targets % 16, h.targets % 5 - 1], -1)
+    out = rlfuse.linear_logprobs(x, h.weight, h.targets, h.tokens.mask, score_ids=ids, top_k=2)
+    teacher = torch.stack([h.tokens.old - 1, h.tokens.old - 2], -1)
+    return [
+        *flatten(rlfuse.topk_distill_loss(out.scored, ids, teacher, out.mask)),
+        out.top_logprobs,
+    ]
+
+
 # Functions of a `[B, T]` or `[B, T, H]` leaf and a HeadBatch.
 TOKEN_OPS = {
     "policy_loss": lambda x, h: flatten(
@@ -65,13 +76,20 @@ VOCABULARY_OPS = {
         )
     ),
     "inplace": lambda x, h: [
-        rlfuse.token_logprobs(x * 2, h.targets % 16, inplace_backward=True).logprobs
+        (
+            out := rlfuse.token_logprobs(x * 2, h.targets % 16, inplace_backward=True, top_k=2)
+        ).logprobs,
+        out.top_logprobs,
     ],
     "full_kl": lambda x, h: [rlfuse.full_kl(x, h.hidden.flip(2), h.tokens.mask)],
 }
 LINEAR_OPS = {
     "linear_logprobs": lambda x, h: both(
         rlfuse.linear_logprobs(x, h.weight, h.targets, h.tokens.mask, bias=h.bias, entropy=True)
+    ),
+    "linear_logprobs chosen": taught,
+    "linear_cross_entropy": lambda x, h: flatten(
+        rlfuse.linear_cross_entropy(x, h.weight, h.targets, h.tokens.mask, ignore_index=3)
     ),
     "linear_policy_loss": lambda x, h: flatten(
         rlfuse.linear_policy_loss(

@@ -81,6 +81,43 @@ def check_sharded_support(mine):
         sharded(*leaves, support=sets.masked_fill(sets < 0, 301))
 
 
+def check_sharded_chosen_tokens(mine):
+    """The first shard is narrower than `top_k`."""
+    h, group = HeadBatch.random(vocabulary=301), dist.group.WORLD
+    ids, mask, leaves = h.sets(), h.tokens.mask, [h.hidden, h.weight, h.bias]
+    for top_k, options in [(120, OPTIONS), (3, {"support": ids})]:
+        given = {"entropy": True, "score_ids": ids, "top_k": top_k, "process_group": group}
+
+        def whole(*x, top_k=top_k, options=options):
+            logits = torch.nn.functional.linear(*x)
+            return oracle.chosen(logits, h.targets, mask, ids, top_k, **options)
+
+        def sharded(hidden, weight, bias, options=given | options):
+            out = rlfuse.linear_logprobs(hidden, weight, h.targets, mask, bias=bias, **options)
+            return out.logprobs, out.entropy, out.scored, out.top_logprobs, out.top_ids
+
+        ours = run(sharded, h.hidden, h.weight[mine], h.bias[mine])
+        assert_shard(ours, whole, leaves, [...] * 6 + [mine] * 2)
+
+    logits, given = h.hidden @ h.weight.T, {"score_ids": ids, "process_group": group}
+    assert_shard(
+        run(lambda x: rlfuse.token_logprobs(x, h.targets, mask, **given).scored, logits[..., mine]),
+        lambda x: oracle.chosen(x, h.targets, mask, ids, 1)[2],
+        [logits],
+        [..., (..., mine)],
+    )
+    assert_shard(
+        run(
+            lambda *x: rlfuse.linear_cross_entropy(*x, h.targets, process_group=group).loss,
+            h.hidden,
+            h.weight[mine],
+        ),
+        lambda x, w: -oracle.token_logprobs(x @ w.T, h.targets)[0].mean(),
+        leaves[:2],
+        [..., ..., mine],
+    )
+
+
 def check_sharded_sampling(rank):
     """Shards sample by the whole vocabulary's probabilities. Alone, their chunks would differ."""
     h, mine = HeadBatch.peaked(), slice(0, 1500) if rank == 0 else slice(1500, None)
@@ -140,4 +177,5 @@ def main(rank, folder):
             check_sharded_support(mine)
             check_sharded_sampling(rank)
             check_data_parallel_scale(rank)
+    check_sharded_chosen_tokens(mine)
     check_dtensor_is_refused()

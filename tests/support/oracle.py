@@ -67,6 +67,25 @@ def full_kl(logits, ref_logits, mask, temperature=1.0):
     return (log_p.exp() * (log_p - log_q).masked_fill(log_p == -math.inf, 0)).sum(-1) * mask
 
 
+def chosen(logits, targets, mask, score_ids, top_k, **options):
+    """Log-probs, entropy, `scored`, `top_logprobs` and `top_ids`."""
+    log_p, live = log_softmax(logits, **options), mask[..., None]
+    scored = log_p.gather(-1, score_ids.clamp(min=0)).where(live & (score_ids >= 0), 0)
+    top, top_ids = log_p.topk(top_k)
+    top_ids = top_ids.where(live & (top > -math.inf), -1)
+    return *token_logprobs(logits, targets, mask, **options), scored, top.where(live, 0), top_ids
+
+
+def divergence(log_s, log_t, beta):
+    def kl(log_p, log_q):
+        return (log_p.exp() * (log_p - log_q).masked_fill(log_p == -math.inf, 0)).sum(-1)
+
+    if beta in (0, 1):
+        return kl(log_s, log_t) if beta else kl(log_t, log_s)
+    log_m = (beta * log_t.exp() + (1 - beta) * log_s.exp()).clamp(min=1e-37).log()
+    return beta * kl(log_t, log_m) + (1 - beta) * kl(log_s, log_m)
+
+
 def _bound(x):
     return math.inf if x is None else x
 

@@ -7,6 +7,7 @@ from rlfuse.backends._interface import (
     TD_SUMMARY,
     TOKEN_SUMMARY,
     AdpoConstants,
+    Backend,
     Constants,
     Denominator,
     Estimator,

@@ -8,6 +8,7 @@ from rlfuse.ops._group_advantages import group_advantages, robust_weights
 from rlfuse.ops._head import GPU_CHUNK_ROWS
 from rlfuse.ops._inputs import GroupIds, group_numbers
 from rlfuse.ops._linear_adpo_loss import linear_adpo_loss
+from rlfuse.ops._linear_cross_entropy import linear_cross_entropy
 from rlfuse.ops._linear_logprobs import check_sample_below, linear_logprobs
 from rlfuse.ops._linear_policy_loss import linear_policy_loss
 from rlfuse.ops._objectives import (
@@ -29,6 +30,7 @@ from rlfuse.ops._policy_loss import policy_loss, token_kl, value_loss
 from rlfuse.ops._results import ImportanceWeights, Loss, TokenScores
 from rlfuse.ops._shaping import importance_weights, kl_penalized_rewards, masked_whiten
 from rlfuse.ops._token_logprobs import token_logprobs
+from rlfuse.ops._topk_distill_loss import topk_distill_loss
 from rlfuse.ops._twin_td_loss import twin_td_loss
 
 __all__ = [
@@ -58,6 +60,7 @@ __all__ = [
     "importance_weights",
     "kl_penalized_rewards",
     "linear_adpo_loss",
+    "linear_cross_entropy",
     "linear_logprobs",
     "linear_policy_loss",
     "masked_whiten",
@@ -65,6 +68,7 @@ __all__ = [
     "robust_weights",
     "token_kl",
     "token_logprobs",
+    "topk_distill_loss",
     "twin_td_loss",
     "value_loss",
 ]

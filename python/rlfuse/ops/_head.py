@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from rlfuse import backends
-from rlfuse.backends import Softmax
-from rlfuse.ops import _inputs, _shards
+from rlfuse.ops import _chosen, _inputs, _shards
+from rlfuse.ops._chosen import Upstream
 
 _CPU_CHUNK_BYTES = 128 << 20
 GPU_CHUNK_ROWS = 2048
@@ -190,43 +190,54 @@ class Head:
                 targets, live, self.weight.shape[0], softmax, self.shard.group, *results
             )
 
-    def backpropagate(
-        self,
-        logits: Tensor,
-        rows: Tensor,
-        stats: Tensor,
-        grad: Tensor,
-        grad_entropy: Tensor | None,
-    ) -> None:
+    def backpropagate(self, logits: Tensor, rows: Tensor, stats: Tensor, grad: Upstream) -> None:
         """Overwrites `logits`, and adds up their gradients: a matmul each for hidden and weight."""
-        if grad.is_cpu:
-            keep = _compact(logits, _inputs.has_gradient(grad, grad_entropy))
-            rows, stats, grad = rows[keep], stats[keep], grad[keep]
-            grad_entropy = None if grad_entropy is None else grad_entropy[keep]
-        n = rows.shape[0]
-        if n == 0:
+        if logits.is_cpu:
+            keep = _compact(logits, grad.used())
+            rows, stats, grad = rows[keep], stats[keep], grad.of_rows(keep)
+        if rows.shape[0] == 0:
             return
-        logits = slopes = logits[:n]
-        softmax, boost = self.softmax.of_rows(rows), None
-        if self._mixed:
-            slopes = self._buffer("slopes", n, logits.shape[1], self.dtype)
-            if slopes.dtype == torch.float16:
-                boost = _fp16_boost(softmax, logits.shape[1], grad, grad_entropy)
-                grad = grad * boost
-                grad_entropy = None if grad_entropy is None else grad_entropy * boost
-        self.kernels.logprobs_backward(
-            logits[None],
-            self.targets[rows],
-            torch.ones_like(rows, dtype=torch.bool),
-            softmax,
-            stats,
-            grad,
-            grad_entropy,
-            slopes[None],
+        logits = logits[: rows.shape[0]]
+        slopes, boost = self.slopes_buffer(logits, lambda: self.largest_slopes(rows, grad))
+        self.differentiate(
+            logits, rows, stats, grad if boost is None else grad.times(boost), slopes
         )
-        self._accumulate(rows, slopes, boost)
+        self.accumulate(rows, slopes, boost)
 
-    def _accumulate(self, rows: Tensor, slopes: Tensor, boost: Tensor | None) -> None:
+    def differentiate(
+        self, logits: Tensor, rows: Tensor, stats: Tensor, grad: Upstream, out: Tensor
+    ) -> None:
+        live, softmax = torch.ones_like(rows, dtype=torch.bool), self.softmax.of_rows(rows)
+        _chosen.fill_gradient(
+            self.kernels, logits[None], self.targets[rows], live, softmax, stats, grad, out[None]
+        )
+
+    def largest_slopes(self, rows: Tensor, grad: Upstream) -> Tensor:
+        """For each row, a bound on the gradient of its logits."""
+        largest = grad.logprobs.abs()
+        if grad.entropy is not None:
+            largest = largest + grad.entropy.abs() * (1 + math.log(self.weight.shape[0]))
+        if grad.chosen is not None:
+            largest = largest + grad.chosen.abs().sum(1)
+        squash, scale = self.softmax.of_rows(rows)
+        return largest * scale * (squash or 1)
+
+    def slopes_buffer(
+        self, logits: Tensor, largest: Callable[[], Tensor]
+    ) -> tuple[Tensor, Tensor | None]:
+        """Where the gradient of `logits` goes, and what to multiply it by there.
+
+        A typical probability is below fp16's smallest normal number. So there, a power of two puts
+        the `largest` possible gradient near the top of the range.
+        """
+        if not self._mixed:
+            return logits, None
+        slopes = self._buffer("slopes", logits.shape[0], logits.shape[1], self.dtype)
+        if slopes.dtype != torch.float16:
+            return slopes, None
+        return slopes, (14 - largest().amax().log2()).floor().clamp(-60, 60).exp2()
+
+    def accumulate(self, rows: Tensor, slopes: Tensor, boost: Tensor | None) -> None:
         sums, work = self.sums, self.working_dtype
         if sums.wanted[0]:
             part = slopes.new_zeros((rows.shape[0], self.weight.shape[1]), dtype=work)
@@ -310,17 +321,3 @@ def _compact(logits: Tensor, has_gradient: Tensor) -> Tensor:
     for hole in holes:
         rows[hole] = rows[order[hole]]
     return torch.from_numpy(order)
-
-
-def _fp16_boost(
-    softmax: Softmax, vocabulary: int, grad: Tensor, grad_entropy: Tensor | None
-) -> Tensor:
-    """A power of two that puts the largest possible logit gradient near fp16's top.
-
-    A typical probability is below fp16's smallest normal number.
-    """
-    largest = grad.abs()
-    if grad_entropy is not None:
-        largest = largest + grad_entropy.abs() * (1 + math.log(vocabulary))
-    largest = largest * softmax.scale * (softmax.squash or 1)
-    return (14 - largest.amax().log2()).floor().clamp(-60, 60).exp2()

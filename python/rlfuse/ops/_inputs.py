@@ -292,10 +292,6 @@ def tempered(squash: float, scale: float, temperatures: Tensor | None, mask: Ten
     return Softmax(squash, (scale / temperatures).where(valid, torch.nan).where(live, 1))
 
 
-def has_gradient(grad: Tensor, grad_entropy: Tensor | None) -> Tensor:
-    return grad != 0 if grad_entropy is None else (grad != 0) | (grad_entropy != 0)
-
-
 def vectors(name: str, x: object, like: Tensor | None = None) -> Tensor:
     """A float tensor with a last dimension that is not empty."""
     x = floats(name, x, like)

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from rlfuse import backends
-from rlfuse.ops import _inputs, _library, _shards, _sparse_head, _support
+from rlfuse.ops import _chosen, _inputs, _library, _shards, _sparse_head, _support
+from rlfuse.ops._chosen import Choice, Upstream
 from rlfuse.ops._head import Head, HeadOptions, Scores, allocate_gradients
 from rlfuse.ops._results import TokenScores
 from rlfuse.ops._sparse_head import Entries
 from rlfuse.ops._support import Support
 from rlfuse.ops._token_logprobs import allocate_scores
+
+_NO_CHOICE = Choice()
 
 
 def linear_logprobs(
@@ -32,6 +35,8 @@ def linear_logprobs(
     process_group: "torch.distributed.ProcessGroup | None" = None,
     sample_below: float | None = None,
     support: Support | None = None,
+    top_k: int | None = None,
+    score_ids: Tensor | None = None,
 ) -> TokenScores:
     """`token_logprobs` of `hidden @ weight.T + bias`, holding one chunk of logits at a time.
 
@@ -45,7 +50,8 @@ def linear_logprobs(
 
     `support` limits each token's softmax to a set of ids, such as those that top-p left a sampler:
     `[..., K]` padded with -1, or flat `(ids, offsets)` with `targets.numel() + 1` offsets. A set
-    must hold its target, and an empty one is the whole vocabulary.
+    must hold its target, and an empty one is the whole vocabulary. `top_k` and `score_ids` use the
+    same softmax: outside the set a log-prob is -inf, and a top id is -1.
     """
     head = head_inputs(
         hidden,
@@ -61,7 +67,9 @@ def linear_logprobs(
         sample_below=sample_below,
         support=support,
     )
-    return score(head, _inputs.switch("entropy", entropy), _shards.group_name(process_group))
+    choice = _chosen.choice(score_ids, top_k, head.targets)
+    group = _shards.group_name(process_group)
+    return score(head, _inputs.switch("entropy", entropy), group, choice)
 
 
 def check_sample_below(threshold: object) -> float:
@@ -141,10 +149,14 @@ def head_inputs(
     )
 
 
-def score(head: HeadInputs, entropy: bool, group: str = "") -> TokenScores:
+def score(
+    head: HeadInputs, entropy: bool, group: str = "", choice: Choice = _NO_CHOICE
+) -> TokenScores:
     sparsity = head.uniforms, head.threshold, *head.support
-    logprobs, entropies, *_ = _op(*head.tensors, *sparsity, entropy, group, *head.options)
-    return TokenScores(logprobs=logprobs, entropy=entropies if entropy else None, mask=head.mask)
+    logprobs, entropies, chosen, top_ids, *_ = _op(
+        *head.tensors, *sparsity, *choice, entropy, group, *head.options
+    )
+    return choice.results(logprobs, entropies if entropy else None, head.mask, chosen, top_ids)
 
 
 def zero_scores(hidden: Tensor, targets: Tensor, entropy: bool) -> Scores:
@@ -162,6 +174,8 @@ def _forward(
     threshold: float,
     support_ids: Tensor | None,
     support_offsets: Tensor | None,
+    score_ids: Tensor | None,
+    top_k: int,
     entropy: bool,
     group: str,
     squash: float,
@@ -170,14 +184,18 @@ def _forward(
     round_logits: bool,
     chunk_bytes: int,
     backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Returns the scores, the shard's targets, and what a sparse backward needs.
+) -> tuple[
+    Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor,
+    Tensor, Tensor, Tensor, Tensor, Tensor, Tensor,
+]:  # fmt: skip
+    """Returns the scores, chosen tokens, stats, shard's targets, and the sparse path's part.
 
     That is the rows left to the dense path, the other rows' entries, and the rows' thresholds.
     """
     options = HeadOptions(squash, scale, dtype, round_logits, chunk_bytes, backend)
     shard, local = _shards.locate(targets, mask, weight.shape[0], group)
     head = Head(hidden, weight, bias, local, mask, temperatures, options, shard=shard)
+    chosen = _chosen.Reader(Choice(score_ids, top_k), hidden, targets, mask, shard)
     whole, sets = mask.flatten(), None  # the rows whose softmax is over the whole vocabulary
     if support_ids is not None:
         sets = _support.Sets(support_ids, support_offsets, whole)
@@ -187,30 +205,33 @@ def _forward(
     count, kept, *ids = head.read_counts(whole.sum(), estimate, *([sets.count] if sets else []))
 
     out = zero_scores(hidden, targets, entropy)
-    parts = [sets.score(head, ids[0], entropy, out)] if sets and ids[0] else []
+    parts = [sets.score(head, ids[0], entropy, out, chosen)] if sets and ids[0] else []
     sample, dense = _sparse_head.KeptEntries(head, uniforms, threshold, kept), [order[:0]]
     for rows in head.chunks(order[:count]):
         logits = head.project(rows)
         scores = head.score(logits, rows, entropy)
         out.put(rows, scores)
+        chosen.read(logits[None], rows)
         if not sample.draw(logits, rows, scores.stats, whole[rows]) and (sets or threshold):
             dense.append(rows)
     if sets:
         sets.mark_bad_offsets(out)
     entries = _sparse_head.join([*parts, *sample.parts], out.stats)
-    return *out, local, torch.cat(dense), *entries, sample.thresholds
+    results = out.logprobs, out.entropy, *chosen.finish(head.softmax, out.stats)
+    return *results, out.stats, local, torch.cat(dense), *entries, sample.thresholds
 
 
 def _fake(
     hidden: Tensor, weight: Any, bias: Any, targets: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
-    _, _, uniforms, _, support, _, entropy, *_ = rest
+    _, _, uniforms, _, support, _, score_ids, top_k, entropy, *_ = rest
     sparse = uniforms is not None or support is not None
     dense, count = (torch.library.get_ctx().new_dynamic_size() if sparse else 0 for _ in range(2))
     logprobs, entropies, stats = allocate_scores(hidden, targets, entropy)
     return (
         logprobs,
         entropies,
+        *Choice(score_ids, top_k).allocate(hidden, targets),
         stats,
         targets.new_empty(targets.numel()),
         targets.new_empty(dense),
@@ -220,26 +241,29 @@ def _fake(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    hidden, weight, bias, _, mask, temperatures, uniforms, _, support, _, *rest = inputs
+    hidden, weight, bias, _, mask, temperatures, uniforms, _, support, _, _, _, *rest = inputs
     ctx.entropy, ctx.group, *ctx.options = rest
-    _, _, stats, local, dense, *entries = output
-    ctx.mark_non_differentiable(*output[2:])
+    _, _, _, _, ids, logits, stats, local, dense, *entries = output
+    ctx.mark_non_differentiable(*output[3:])
     dense_rows = None if uniforms is None and support is None else dense
     ctx.save_for_backward(
-        hidden, weight, bias, local, mask, temperatures, dense_rows, *entries, stats
+        hidden, weight, bias, local, mask, temperatures, dense_rows, *entries, logits, stats, ids
     )
 
 
 def _backward(
-    ctx: Any, saved: tuple[Any, ...], grad: Tensor | None, grad_entropy: Tensor | None, *_: None
+    ctx: Any,
+    saved: tuple[Any, ...],
+    grad: Tensor | None,
+    grad_entropy: Tensor | None,
+    grad_chosen: Tensor | None,
+    *_: None,
 ) -> tuple[Tensor | None, ...]:
-    stats = saved[-1]
+    stats, ids = saved[-2:]
     wanted = [x is not None and ctx.needs_input_grad[i] for i, x in enumerate(saved[:3])]
-    with_entropy = ctx.entropy and grad_entropy is not None
     sums = _gradient_op(
-        *saved,
-        _inputs.flat_gradient(grad, stats),
-        _inputs.flat_gradient(grad_entropy, stats) if with_entropy else None,
+        *saved[:-1],
+        *_chosen.upstream(stats, grad, grad_entropy if ctx.entropy else None, grad_chosen, ids),
         wanted,
         ctx.group,
         *ctx.options,
@@ -259,9 +283,12 @@ def _gradients(
     entry_ids: Tensor,
     entry_logits: Tensor,
     thresholds: Tensor,
+    chosen_logits: Tensor,
     stats: Tensor,
-    grad: Tensor,
+    grad_logprobs: Tensor,
     grad_entropy: Tensor | None,
+    grad_chosen: Tensor | None,
+    chosen_ids: Tensor | None,
     wanted: Sequence[bool],
     group: str,
     squash: float,
@@ -274,16 +301,17 @@ def _gradients(
     """Without `dense_rows`, every live row takes the dense path, which recomputes its logits."""
     options = HeadOptions(squash, scale, dtype, round_logits, chunk_bytes, backend)
     head = Head(hidden, weight, bias, targets, mask, temperatures, options, wanted)
-    used = _inputs.has_gradient(grad, grad_entropy)
+    grad = Upstream(grad_logprobs, grad_entropy, grad_chosen, chosen_ids)
+    used = grad.used()
     if dense_rows is None:
         dense_rows = (used & mask.flatten()).nonzero()[:, 0]
     elif _inputs.on_host(used):
         dense_rows = torch.from_numpy(dense_rows.numpy()[used[dense_rows].numpy()])
     for rows in head.chunks(dense_rows):
-        rows_entropy = None if grad_entropy is None else grad_entropy[rows]
-        head.backpropagate(head.project(rows), rows, stats[rows], grad[rows], rows_entropy)
+        head.backpropagate(head.project(rows), rows, stats[rows], grad.of_rows(rows))
     entries = Entries(entry_rows, entry_ids, entry_logits)
-    _sparse_head.backpropagate(head, entries, thresholds, stats, grad, grad_entropy)
+    left = None if grad_chosen is None else chosen_logits.index_fill(0, dense_rows, -torch.inf)
+    _sparse_head.backpropagate(head, entries, thresholds, stats, grad, left)
     sums = head.sums.result()
     if group and wanted[0]:
         _shards.add_across(sums[0], group)

@@ -24,6 +24,7 @@ from rlfuse.ops import (
     _sparse_head,
     _token_loss,
 )
+from rlfuse.ops._chosen import Upstream
 from rlfuse.ops._custom_objective import CustomObjective
 from rlfuse.ops._head import Head, HeadOptions, allocate_gradients
 from rlfuse.ops._inputs import Layout
@@ -230,15 +231,17 @@ def _forward(
         if n == 0:
             return
         grad[rows] = slopes = slopes_of(rows, scores.logprobs[:n])
-        grads = slopes, None if grad_entropy is None else grad_entropy[rows]
-        if not sample.draw(logits[:n], rows, scores.stats[:n], _inputs.has_gradient(*grads)):
-            head.backpropagate(logits[:n], rows, scores.stats[:n], *grads)
+        grads = Upstream(slopes, None if grad_entropy is None else grad_entropy[rows])
+        if not sample.draw(logits[:n], rows, scores.stats[:n], grads.used()):
+            head.backpropagate(logits[:n], rows, scores.stats[:n], grads)
 
     for chunk in head.chunks(order[:live_count]):
         add_chunk(chunk, chunk[:needed_count])
         needed_count = max(0, needed_count - chunk.shape[0])
     entries = _sparse_head.join(sample.parts, shares)
-    _sparse_head.backpropagate(head, entries, sample.thresholds, out.stats, grad, grad_entropy)
+    _sparse_head.backpropagate(
+        head, entries, sample.thresholds, out.stats, Upstream(grad, grad_entropy)
+    )
     return loss_scale.new_zeros(()), out.logprobs, out.entropy, *head.sums.result()
 
 

@@ -7,11 +7,18 @@ from torch import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class TokenScores:
-    """Differentiable per-token scores, 0 wherever `mask`, the mask in effect, is false."""
+    """Differentiable per-token scores, 0 wherever `mask`, the mask in effect, is false.
+
+    `top_ids` and `top_logprobs` are `[..., top_k]`, likeliest first, with id -1 under the mask.
+    `scored` has the shape of `score_ids`. What was not asked for is None.
+    """
 
     logprobs: Tensor
     entropy: Tensor | None
     mask: Tensor
+    top_ids: Tensor | None = None
+    top_logprobs: Tensor | None = None
+    scored: Tensor | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

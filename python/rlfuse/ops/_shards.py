@@ -33,7 +33,7 @@ def _group(name: str) -> "dist.ProcessGroup":
     return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
-def _gather(x: Tensor, name: str) -> Tensor:
+def gather(x: Tensor, name: str) -> Tensor:
     parts = [torch.empty_like(x) for _ in range(_group(name).size())]
     dist.all_gather(parts, x, group=_group(name))
     return torch.stack(parts)
@@ -44,7 +44,7 @@ def locate(targets: Tensor, mask: Tensor, width: int, name: str) -> tuple[Shard,
     if not name:
         _inputs.target_values(targets, mask, width)
         return Shard(name, 0, width), targets.flatten().clone()
-    widths = _gather(targets.new_full((1,), width), name)
+    widths = gather(targets.new_full((1,), width), name)
     shard = Shard(name, widths[: _group(name).rank()].sum(), widths.sum())
     if _inputs.on_host(widths):
         _inputs.target_values(targets, mask, int(shard.total))
@@ -52,7 +52,7 @@ def locate(targets: Tensor, mask: Tensor, width: int, name: str) -> tuple[Shard,
 
 
 def least(x: Tensor, name: str) -> Tensor:
-    return _gather(x[None], name).amin()
+    return gather(x[None], name).amin()
 
 
 def combine(
@@ -72,7 +72,7 @@ def combine(
     """
     owns = (targets >= 0) & (targets < width)
     mine = torch.cat([stats, logprobs[:, None], owns[:, None]], 1)
-    top, log_sum, shard_entropy, shard_logprobs, owner = _gather(mine, name).unbind(2)
+    top, log_sum, shard_entropy, shard_logprobs, owner = gather(mine, name).unbind(2)
     stats[:, 0] = top.amax(0)
     mass = (top - stats[:, 0]) * softmax.scale + log_sum
     stats[:, 1] = mass.logsumexp(0)

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlfuse.backends import SparseRows, squashed, weighted
-from rlfuse.ops import _inputs
+from rlfuse.backends import SparseRows, squashed
+from rlfuse.ops import _chosen, _inputs
+from rlfuse.ops._chosen import Upstream
 from rlfuse.ops._head import Head
 
 # Sparse products pay while a row keeps on average at most this share of the vocabulary. A GPU's is
@@ -125,21 +126,25 @@ def backpropagate(
     entries: Entries,
     thresholds: Tensor,
     stats: Tensor,
-    grad: Tensor,
-    grad_entropy: Tensor | None,
+    grad: Upstream,
+    chosen_logits: Tensor | None = None,
 ) -> None:
     """Adds the entries' gradients to the head's sums. The other tensors have a value for each row.
 
     `thresholds` is 0 for a row whose entries are all of its tokens, or empty if that is every row.
+    `chosen_logits` are -inf in the rows that have no entries.
     """
     rows, ids, _ = entries
     if rows.shape[0] == 0:
         return
-    slopes = _slopes(head, entries, thresholds, stats, grad, grad_entropy)
-    unused = (ids < 0) | ~_inputs.has_gradient(grad, grad_entropy).index_select(0, rows)
+    slopes = _slopes(head, entries, thresholds, stats, grad)
+    unused = (ids < 0) | ~grad.used().index_select(0, rows)
+    if chosen_logits is not None:
+        parts = (rows, ids, slopes, unused), _onehots(head, grad, chosen_logits)
+        rows, ids, slopes, unused = (torch.cat(pair) for pair in zip(*parts, strict=True))
     sums, dtype = head.sums, head.dtype
     if sums.wanted[0]:
-        by_row = _sparse_rows(rows.masked_fill(unused, -1), ids, slopes, grad.shape[0])
+        by_row = _sparse_rows(rows.masked_fill(unused, -1), ids, slopes, stats.shape[0])
         out = sums.hidden.view(-1, head.weight.shape[1])
         head.kernels.sparse_product(by_row, head.table(head.weight), dtype, True, out)
         del by_row
@@ -149,35 +154,38 @@ def backpropagate(
         out, accumulate = sums.weight_to_write()
         head.kernels.sparse_product(by_token, head.table(head.hidden), dtype, accumulate, out)
     if sums.wanted[2]:
-        ones = grad.new_ones((grad.shape[0], 1))
+        ones = stats.new_ones((stats.shape[0], 1))
         head.kernels.sparse_product(by_token, ones, ones.dtype, True, sums.bias[:, None])
 
 
 def _slopes(
-    head: Head,
-    entries: Entries,
-    thresholds: Tensor,
-    stats: Tensor,
-    grad: Tensor,
-    grad_entropy: Tensor | None,
+    head: Head, entries: Entries, thresholds: Tensor, stats: Tensor, grad: Upstream
 ) -> Tensor:
-    """dz = g_l (onehot - p) - g_H p (log p + H), then the chain rule through the softcap."""
-
     def per_entry(x: Tensor) -> Tensor:
         return x.index_select(0, entries.rows)
 
-    squash, scale = head.softmax.of_rows(entries.rows)
-    y = squashed(entries.logits, squash)
-    log_p = (y - per_entry(stats[:, 0])) * scale - per_entry(stats[:, 1])
     is_target = entries.ids == per_entry(head.targets)
-    p, g = log_p.exp(), per_entry(grad)
-    if thresholds.shape[0]:
-        p = torch.where(is_target, p, p.maximum(per_entry(thresholds)))
-    factor = g
-    if grad_entropy is not None:
-        factor = g + per_entry(grad_entropy) * (log_p + per_entry(stats[:, 2]))
-    slopes = (torch.where(is_target, g, 0) - weighted(p, factor)) * scale
-    return slopes * (squash * (1 - y * y).clamp(min=0)) if squash else slopes
+    return _chosen.slopes(
+        entries.logits[:, None],
+        head.softmax.of_rows(entries.rows),
+        per_entry(stats),
+        per_entry(grad.logprobs).where(is_target, 0)[:, None],
+        per_entry(grad.total()),
+        None if grad.entropy is None else per_entry(grad.entropy),
+        per_entry(thresholds).masked_fill(is_target, 0)[:, None] if thresholds.shape[0] else None,
+    )[:, 0]
+
+
+def _onehots(head: Head, grad: Upstream, logits: Tensor) -> tuple[Tensor, ...]:
+    """The chosen tokens' own terms, which are exact: rows, ids, slopes, and which are unused."""
+    assert grad.chosen is not None
+    assert grad.ids is not None
+    y = squashed(logits, head.softmax.squash)
+    slopes = _chosen.through_softmax(grad.chosen, y, head.softmax)
+    ids = grad.ids.clamp(0, head.weight.shape[0] - 1)
+    unused = (ids != grad.ids) | (logits == -torch.inf) | (grad.chosen == 0)
+    rows = torch.arange(ids.shape[0], dtype=torch.int32, device=ids.device)[:, None]
+    return tuple(x.flatten() for x in (rows.expand(ids.shape), ids.int(), slopes, unused))
 
 
 def _sparse_rows(rows: Tensor, columns: Tensor, values: Tensor, count: int) -> SparseRows:

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from rlfuse.backends import Segments, squashed, weighted
-from rlfuse.ops import _inputs
+from rlfuse.ops import _chosen, _inputs
+from rlfuse.ops._chosen import PADDING
 from rlfuse.ops._head import Head, Scores
 from rlfuse.ops._sparse_head import Entries
 
 Support = Tensor | tuple[Tensor, Tensor]
-PADDING = -1
 
 
 def tensors(support: object, targets: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -17,11 +17,7 @@ def tensors(support: object, targets: Tensor) -> tuple[Tensor | None, Tensor | N
     if support is None:
         return None, None
     if isinstance(support, Tensor):
-        ids = _inputs.integers("support", support, targets)
-        if ids.dim() == 0 or ids.shape[:-1] != targets.shape:
-            shape = ", ".join([*map(str, targets.shape), "K"])
-            raise ValueError(f"support must have shape [{shape}], got {list(ids.shape)}")
-        return _signed(ids), None
+        return _signed(_chosen.padded_ids("support", support, targets)), None
     if not isinstance(support, (tuple, list)) or len(support) != 2:
         raise TypeError(
             "support must be a tensor padded with -1, or a pair of tensors (ids, offsets), "
@@ -62,8 +58,10 @@ class Sets:
         """Offsets that the host could not check make every live log-prob NaN."""
         out.logprobs.view(-1).masked_fill_(self._live & ~self._valid, torch.nan)
 
-    def score(self, head: Head, count: int, entropy: bool, out: Scores) -> Entries:
-        """Puts the results of `rows` in `out`, which is blank."""
+    def score(
+        self, head: Head, count: int, entropy: bool, out: Scores, chosen: _chosen.Reader
+    ) -> Entries:
+        """Puts the results of `rows` in `out` and `chosen`, which are blank."""
         places = torch.nonzero_static(self._present, size=count)[:, 0]
         rows = places // self._width if self._owner is None else self._owner[places]
         ids = self._ids[places].long()
@@ -77,6 +75,9 @@ class Sets:
         repeated = torch.nn.functional.pad(keys.diff() == 0, (1, 0))
         ids = ids.masked_fill(repeated | (ids < 0) | (ids >= head.weight.shape[0]), PADDING)
         entries = Entries(rows.int(), ids.int(), head.logits_at(rows.int(), ids.int()))
+
+        if chosen.size:
+            _read_chosen(head, keys, entries, segments, chosen)
 
         scores = _softmax(head, entries, segments)
         head.combine(bounds[:-1], scores, entropy)
@@ -104,6 +105,25 @@ class Sets:
                     f"the flattened targets) lacks its target, {targets.numpy()[row]}"
                 )
         return lacking | (segments.sum(outside.float()) > 0)
+
+
+def _read_chosen(
+    head: Head, keys: Tensor, entries: Entries, segments: Segments, chosen: _chosen.Reader
+) -> None:
+    """`keys` are the entries' sorted rows and ids. A token outside its row's set stays at -inf."""
+    k, last = chosen.top_k, keys.shape[0] - 1
+    rows = torch.arange(chosen.ids.shape[0], device=keys.device)[:, None]
+    named = rows << 32 | chosen.ids[:, k:]
+    places = torch.searchsorted(keys, named).clamp(max=last)
+    chosen.logits[:, k:] = entries.logits[places].where(keys[places] == named, -torch.inf)
+    if k:
+        order = entries.logits.argsort(descending=True, stable=True)
+        order = order[entries.rows[order].argsort(stable=True)]
+        places = segments.offsets[:-1, None] + torch.arange(k, device=keys.device)
+        best = order[places.clamp(max=last)]
+        found = (places < segments.offsets[1:, None]) & (entries.ids[best] != PADDING)
+        chosen.logits[:, :k] = entries.logits[best].where(found, -torch.inf)
+        chosen.ids[:, :k] = (entries.ids[best] + head.shard.first).where(found, PADDING)
 
 
 def _softmax(head: Head, entries: Entries, segments: Segments) -> Scores:

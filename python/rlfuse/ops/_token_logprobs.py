@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from rlfuse import backends
-from rlfuse.ops import _inputs, _library, _shards
+from rlfuse.ops import _chosen, _inputs, _library, _shards
+from rlfuse.ops._chosen import Choice, Upstream
 from rlfuse.ops._results import TokenScores
 
 
@@ -21,6 +22,8 @@ def token_logprobs(
     entropy: bool = False,
     inplace_backward: bool = False,
     process_group: "torch.distributed.ProcessGroup | None" = None,
+    top_k: int | None = None,
+    score_ids: Tensor | None = None,
 ) -> TokenScores:
     """Each target's log-prob, and the entropy if asked for, from one read of the logits.
 
@@ -29,20 +32,25 @@ def token_logprobs(
     `temperature` may be a tensor with a value per token.
     `inplace_backward` lets backward overwrite the logits with their gradient. With a
     `process_group`, each rank passes its slice of the vocabulary and the same global targets.
+
+    `top_k` adds the ids and log-probs of each row's likeliest tokens. `score_ids`, `[..., K]`
+    padded with -1, adds those tokens' log-probs as `scored`, with 0 for padding.
     """
     logits = _inputs.vectors("logits", logits)
     targets, live = _inputs.targets_and_mask(targets, mask, logits)
-    logprobs, entropies, _, _ = _op(
+    choice = _chosen.choice(score_ids, top_k, targets)
+    logprobs, entropies, chosen, top_ids, *_ = _op(
         logits,
         targets,
         live,
+        *choice,
         *_inputs.softmax(temperature, logit_scale, softcap, logits),
         _inputs.switch("entropy", entropy),
         _inputs.switch("inplace_backward", inplace_backward),
         _shards.group_name(process_group),
         backends.requested(),
     )
-    return TokenScores(logprobs=logprobs, entropy=entropies if entropy else None, mask=live)
+    return choice.results(logprobs, entropies if entropy else None, live, chosen, top_ids)
 
 
 def allocate_scores(like: Tensor, targets: Tensor, entropy: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -59,6 +67,8 @@ def _forward(
     logits: Tensor,
     targets: Tensor,
     mask: Tensor,
+    score_ids: Tensor | None,
+    top_k: int,
     temperatures: Tensor | None,
     squash: float,
     scale: float,
@@ -66,37 +76,45 @@ def _forward(
     inplace_backward: bool,
     group: str,
     backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Returns the results, then for backward the chosen ids, stats and targets of the shard."""
     softmax = _inputs.tempered(squash, scale, temperatures, mask)
-    width, live = logits.shape[-1], mask.flatten()
-    _, local = _shards.locate(targets, mask, width, group)
+    width, live, rows = logits.shape[-1], mask.flatten(), _inputs.as_3d(logits)
+    shard, local = _shards.locate(targets, mask, width, group)
+    reader = _chosen.Reader(Choice(score_ids, top_k), logits, targets, mask, shard)
     logprobs, entropies, stats = allocate_scores(logits, targets, entropy)
     outputs = logprobs.view(-1), entropies.view(-1) if entropy else None, stats
-    kernels = backends.select(backend, logits)
-    kernels.logprobs_forward(_inputs.as_3d(logits), local, live, softmax, *outputs)
+    backends.select(backend, logits).logprobs_forward(rows, local, live, softmax, *outputs)
     if group:
         _shards.combine(local, live, width, softmax, group, *outputs)
-    return logprobs, entropies, stats, local
+    reader.read(rows, slice(None))
+    return logprobs, entropies, *reader.finish(softmax, stats)[:3], stats, local
 
 
 def _fake(logits: Tensor, targets: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    *_, entropy, _, _, _ = rest
-    return *allocate_scores(logits, targets, entropy), targets.new_empty(targets.numel())
+    _, score_ids, top_k, *_, entropy, _, _, _ = rest
+    logprobs, entropies, stats = allocate_scores(logits, targets, entropy)
+    chosen = Choice(score_ids, top_k).allocate(logits, targets)[:3]
+    return logprobs, entropies, *chosen, stats, targets.new_empty(targets.numel())
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    logits, _, mask, temperatures, *options = inputs
+    logits, _, mask, _, _, temperatures, *options = inputs
     ctx.squash, ctx.scale, ctx.entropy, ctx.inplace, _, ctx.backend = options
-    _, _, stats, local = output
-    ctx.mark_non_differentiable(stats, local)
-    ctx.save_for_backward(logits, local, mask, temperatures, stats)
+    *_, ids, stats, local = output
+    ctx.mark_non_differentiable(*output[3:])
+    ctx.save_for_backward(logits, local, mask, temperatures, stats, ids)
 
 
 def _backward(
-    ctx: Any, saved: tuple[Tensor, ...], grad: Tensor | None, grad_entropy: Tensor | None, *_: None
+    ctx: Any,
+    saved: tuple[Tensor, ...],
+    grad: Tensor | None,
+    grad_entropy: Tensor | None,
+    grad_chosen: Tensor | None,
+    *_: None,
 ) -> tuple[Tensor]:
-    logits, targets, mask, temperatures, stats = saved
-    with_entropy = ctx.entropy and grad_entropy is not None
+    logits, targets, mask, temperatures, stats, ids = saved
     arguments = (
         targets,
         mask.flatten(),
@@ -104,8 +122,7 @@ def _backward(
         ctx.squash,
         ctx.scale,
         stats,
-        _inputs.flat_gradient(grad, stats),
-        _inputs.flat_gradient(grad_entropy, stats) if with_entropy else None,
+        *_chosen.upstream(stats, grad, grad_entropy if ctx.entropy else None, grad_chosen, ids),
         ctx.backend,
     )
     if ctx.inplace and not _library.is_traced(logits) and _rows_are_apart(logits):
@@ -127,23 +144,12 @@ def _rows_are_apart(x: Tensor) -> bool:
     return True
 
 
-def _fill_gradient(
-    rows: Tensor,
-    out: Tensor,
-    targets: Tensor,
-    mask: Tensor,
-    temperatures: Tensor | None,
-    squash: float,
-    scale: float,
-    stats: Tensor,
-    grad: Tensor,
-    grad_entropy: Tensor | None,
-    backend: str,
-) -> None:
+def _fill_gradient(rows: Tensor, out: Tensor, *arguments: Any) -> None:
+    """Takes `_gradient`'s arguments."""
+    targets, mask, temperatures, squash, scale, stats, *grads, backend = arguments
     softmax = _inputs.tempered(squash, scale, temperatures, mask)
-    backends.select(backend, rows).logprobs_backward(
-        rows, targets, mask, softmax, stats, grad, grad_entropy, out
-    )
+    kernels = backends.select(backend, rows)
+    _chosen.fill_gradient(kernels, rows, targets, mask, softmax, stats, Upstream(*grads), out)
 
 
 def allocate_gradient(logits: Tensor, *_: Any) -> Tensor:
@@ -160,13 +166,14 @@ def _gradient(
     stats: Tensor,
     grad: Tensor,
     grad_entropy: Tensor | None,
+    grad_chosen: Tensor | None,
+    chosen_ids: Tensor | None,
     backend: str,
 ) -> Tensor:
     out = allocate_gradient(logits)
     rows = _inputs.as_3d(logits), _inputs.as_3d(out)
-    _fill_gradient(
-        *rows, targets, mask, temperatures, squash, scale, stats, grad, grad_entropy, backend
-    )
+    grads = grad, grad_entropy, grad_chosen, chosen_ids
+    _fill_gradient(*rows, targets, mask, temperatures, squash, scale, stats, *grads, backend)
     return out
 
 
