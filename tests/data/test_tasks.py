@@ -6,7 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rlfuse.data import Task, ground_truth, read_tasks
+from rlfuse.config import DataSection
+from rlfuse.data import Task, column_notes, ground_truth, preview, read_tasks
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2 + 2?"}]
@@ -95,6 +96,70 @@ def test_columns_by_name():
         read(rows, answer_key="label")
 
 
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"Body": "Ann has 5.", "Question": "Left?", "Equation": "5-2"}, "Ann has 5.\n\nLeft?"),
+        (
+            {"question": "Who?", "context": ["One.", "Two."], "solution": "Ann"},
+            "One.\nTwo.\n\nWho?",
+        ),
+        ({"problem": "Ann has 5. Left?", "body": "Ann has 5.", "context": None}, None),
+        ({"question": "Left?", "context": r"So \boxed{3}", "passage": {"label": "3"}}, None),
+        ({"question": "Who?", "choices": ["Al", "Bo"], "answer": "B"}, "Who?\n\nA. Al\nB. Bo"),
+        ({"question": "Al or Bo?", "choices": ["Al", "Bo"], "answer": "Bo"}, "Al or Bo?\n\nAl\nBo"),
+        ({"question": "2 or 1?", "options": ["A)1", "B)2"], "answer": "B"}, "2 or 1?\n\nA)1\nB)2"),
+        ({"question": "Who? (A) Al (B) Bo", "choices": ["Al", "Bo"], "answer": "B"}, None),
+        ({"question": "?", "choices": {"label": ["A"], "text": ["Al"]}}, "?\n\nA. Al"),
+        ({"question": "Who?", "A": "Al", "B": "Bo", "answer": "B"}, "Who?\n\nA. Al\nB. Bo"),
+        ({"question": "a + b?", "a": 1, "b": 2}, None),
+    ],
+)
+def test_a_question_gets_the_rest_of_its_problem_but_no_solution(row, prompt):
+    ((found, _),) = read([{"answer": 3, **row}])
+    assert found == (prompt or row.get("question") or row["problem"])
+
+
+def test_the_user_decides_where_the_rest_of_a_problem_goes(tmp_path):
+    row = {"question": "Left?", "body": "Ann has 5.", "answer": 3}
+    assert read([row], answer_key="body") == [("Left?", "Ann has 5.")]
+    (task,) = read_tasks([row], prompt_key="question")
+    assert "'body' isn't in the prompts" in column_notes(task, None)[0]
+    assert not column_notes(task, "{extra.body}")
+    assert not column_notes(*read_tasks([row]), None)
+    config = DataSection(train=str(jsonl(tmp_path, row)), prompt_template="{prompt} {extra.body}")
+    assert next(preview(config))["prompt"][0]["content"] == "Left? Ann has 5."
+    with pytest.raises(ValueError, match=r"row 1: .*count from 0 or 1"):
+        read([{"question": "Who?", "choices": ["Al", "Bo"], "answer": 1}])
+
+
+@pytest.mark.parametrize("gap", [{"answer": None}, {}])
+def test_a_gap_is_not_filled_from_another_column(gap):
+    full, lacking = {"prompt": "a", "answer": 4, "result": "pass"}, {"prompt": "b", "result": "no"}
+    with pytest.raises(ValueError, match=r"row 2: no answer, though .*row 1 has one"):
+        read([full, lacking | gap])
+    with pytest.raises(ValueError, match=r"row 1: no answer, though .*row 2 has one"):
+        read([lacking | gap, full])
+    with pytest.raises(ValueError, match="row 2: no prompt"):
+        read([{"question": "a", "problem": "1"}, {"question": None, "problem": "2"}])
+    joined = [{"question": "a", "answer": 1}, {"problem": "b", "ground_truth": 2}]
+    assert read(joined) == [("a", "1"), ("b", "2")]
+
+
+@pytest.mark.parametrize("name", ["t.jsonl", "t.json"])
+def test_a_number_is_read_as_it_was_written(tmp_path, name):
+    written = ["6.022e23", "1e-400", "12345678901234567891.0", "0.1234567890123456789", '["2"]']
+    (tmp_path / name).write_text("".join(f'{{"prompt": "?", "answer": {x}}}\n' for x in written))
+    answers = [answer for _, answer in read(tmp_path / name)]
+    assert answers == ["6022" + "0" * 20, *written[1:-1], "2"]
+
+
+def test_a_32_bit_answer_gains_no_digits(tmp_path):
+    table = pa.table({"prompt": ["?"], "answer": pa.array([0.1], pa.float32())})
+    pq.write_table(table, tmp_path / "t.parquet")
+    assert read(tmp_path / "t.parquet") == [("?", "0.1")]
+
+
 def test_tasks_pass_through():
     task = Task(prompt=tuple(CHAT), answer="4")
     assert list(read_tasks([task])) == [task]
@@ -129,7 +194,7 @@ def test_files_as_people_save_them(tmp_path, content):
         (b'{"prompt": 5, "answer": 1}', "text or a list of messages"),
         (b'{"prompt": [{"from": "human"}], "answer": 1}', "message 1 must have"),
         (b'{"prompt": [{"role": "assistant", "content": "4"}]}', "ends with an assistant"),
-        (b'{"prompt": "a", "answer": [1]}', "the answer must be text or a number"),
+        (b'{"prompt": "a", "answer": [1, 2]}', "the answer must be text or a number"),
         (b'{"prompt": "a", "answer": NaN}', "no answer, though .*line 1 has one"),
     ],
 )

@@ -136,6 +136,23 @@ def test_where_only_one_copy_loads_it_does_all_the_work(tmp_path):
     assert [score.value for score in got] == [1] * 4
 
 
+def test_a_helper_that_is_still_loading_at_the_end_goes_quietly(tmp_path, capfd):
+    (tmp_path / "mine.py").write_text(
+        "import os, time\n"
+        "def wait_for(name):\n"
+        "    while not os.path.exists(__file__ + name): time.sleep(0.01)\n"
+        f"if os.getpid() != {os.getpid()}:\n"
+        "    try: os.mkdir(__file__ + '.first')\n"
+        "    except FileExistsError: os.mkdir(__file__ + '.second'); wait_for('.closed')\n"
+        "def score(**_): wait_for('.second'); return 1\n"
+    )
+    reward = Reward(f"{tmp_path}/mine.py:score", config=RewardSection(workers=2))
+    assert [score.value for score in reward.score([(TASK, "a"), (TASK, "b")])] == [1, 1]
+    threading.Timer(0.2, (tmp_path / "mine.py.closed").touch).start()
+    reward.close()
+    assert capfd.readouterr().err == ""
+
+
 def test_a_function_that_cannot_be_pickled_is_explained():
     lock = threading.Lock()
     with pytest.raises(ValueError, match="can't be sent to another process"):

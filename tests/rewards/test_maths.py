@@ -47,7 +47,9 @@ def test_a_wrong_answer_pays_for_its_repetition():
     assert good_accuracy("", f"{text} so 1", "1") == 1
 
 
-@pytest.mark.parametrize("gold", ["", "n/a", "see the figure", "???", r"\frac{1}{", r"$\frac{$"])
+@pytest.mark.parametrize(
+    "gold", ["", "n/a", "see the figure", "???", r"\frac{1}{", r"$\frac{$", r"\frac{1}"]
+)
 def test_an_unreadable_gold_answer_is_never_matched(gold):
     with pytest.raises(ValueError, match="can't read the right answer"):
         good_accuracy("", gold, gold)

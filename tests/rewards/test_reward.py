@@ -7,7 +7,9 @@ from rlfuse.config import RewardSection, build_config, read_settings
 from rlfuse.data import Task, read_tasks
 from rlfuse.rewards import _custom, register
 from rlfuse.rollout._reward import Reward, default_reward, make_reward
-from support.in_process import make_job, run_here
+from rlfuse.train._eval import read_eval
+from support.in_process import make_job, run_here, train_in_folder
+from support.runs import metrics_of
 from support.tiny_models import save_checkpoint
 
 
@@ -26,11 +28,62 @@ def _own_registry(monkeypatch):
     monkeypatch.setattr(_custom, "_registered", {})
 
 
-def test_the_default_suits_the_answers():
-    assert default_reward([task("1", source="openai/gsm8k")]) == "gsm8k"
-    assert default_reward([task("1"), task("2"), task("n/a")]) == "numeric"
-    assert default_reward([task("1"), task("yes"), task("no")]) == "exact"
-    assert default_reward([task(gold, extra={"chain": ""}) for gold in "12C"]) == "calc_x"
+@pytest.mark.parametrize(
+    ("answers", "name"),
+    [
+        (["1", "-2.5", "1,200", "n/a"], "numeric"),
+        (["9 (apples)", "$18", "25%"], "numeric"),
+        (["1", "yes", "no"], "exact"),
+        (["2024-01-02", "3, 1, 2", "Apollo 11", "H2O", "(3+4)*2"], "exact"),
+        (["1", "2", "Mrs. Lee"], "equivalent"),
+        (["9 (apples)", "yes", "no"], "equivalent"),
+        (["x^2 + 1", "(1, 2)", "none"], "equivalent"),
+        ([r"\frac{1}{4}", "6", "10"], "equivalent"),
+        ([r"$\frac{3}{4}$", "yes", "no"], "equivalent"),
+    ],
+)
+def test_the_default_suits_the_answers(answers, name):
+    assert default_reward(list(map(task, answers)))[0] == name
+
+
+def test_the_default_suits_the_layout():
+    assert default_reward([task("1", source="openai/gsm8k")])[0] == "gsm8k"
+    assert default_reward([task(gold, extra={"chain": ""}) for gold in "12C"])[0] == "calc_x"
+    listed = read_tasks([{"prompt": "?", "reward_model": {"ground_truth": ["2"]}}])
+    assert default_reward(list(listed))[0] == "numeric"
+
+
+def test_the_run_says_what_it_chose_and_a_named_reward_that_pays_nothing():
+    tasks = [task(gold) for gold in (r"$\frac{3}{4}$", "$x=3$ or $x=5$", "9 (apples)", "none")]
+    (note,) = configured("workers=0", tasks=tasks).notes
+    assert note.startswith(r"Chose reward equivalent: some right answers are LaTeX, such as $\frac")
+    (note,) = configured("name=exact", tasks=tasks).notes
+    assert "exact gives nothing for 3 of 4" in note
+    assert "t.jsonl, line 4" in note
+    assert not configured("name=exact", "check_answers=false", tasks=tasks).notes
+
+
+def test_a_chosen_reward_that_pays_nothing_is_refused():
+    with pytest.raises(ValueError, match=r"exact gives nothing for 1 of 1 .*with reward\.name"):
+        configured(tasks=[task("<think>So.</think>Paris")])
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_run_resumes_and_is_scored_with_the_reward_that_it_chose(tmp_path, released):
+    rows = "".join(f'{{"prompt": "{n}", "answer": "$\\\\sqrt{{{n}}}$"}}\n' for n in range(4))
+    (tmp_path / "t.jsonl").write_text(rows)
+    given = {"model.path": save_checkpoint(tmp_path), "data.train": str(tmp_path / "t.jsonl")}
+    given |= {"run.dir": str(tmp_path / "run"), "rollout.max_new_tokens": 2, "train.steps": 1}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rlfuse.rollout._reward.default_reward", lambda *_: ("exact", None))
+        train_in_folder(given)
+    if released:
+        (tmp_path / "run/resolved.yaml").rename(tmp_path / "run/config.yaml")
+
+    assert read_eval(given["run.dir"], [])[0].reward.name == "exact"
+    train_in_folder(given | {"train.steps": 2, "reward.name": None})
+    assert len(metrics_of(tmp_path / "run")) == 2
+    assert "Warning: reward exact gives nothing" in make_job(given).description
 
 
 @pytest.mark.parametrize(("answer", "message"), [("n/a", "isn't a number"), ("", "answer_key")])

@@ -204,7 +204,8 @@ class RewardSection:
     )
     files: list[str] = key([], "Python files to import for the rewards that they register")
     check_answers: bool = key(
-        True, "stop before training if a built-in can't read a task's right answer"
+        True,
+        "check before training that a built-in reads and pays the right answers",
     )
     timeout: float | None = key(
         None,

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from rlfuse.config import ARITHMETIC
 from rlfuse.data._tables import table_rows
 from rlfuse.data._tasks import Columns
-from rlfuse.data._text import MAX_ROW, Row, check_text, open_text, read_lines
+from rlfuse.data._text import MAX_ROW, Row, check_text, open_text, read_float, read_lines
 
 _UNREADABLE = {
     b"PK\x03\x04": "a workbook or a zip archive; save it as CSV, or unpack it",
@@ -19,6 +19,7 @@ _UNREADABLE = {
     b"\x1f\x8b": "compressed; unpack it with gunzip",
 }
 _OBJECTS = re.compile(r'\s*(\[\s*)?\{\s*"')
+_DECODER = json.JSONDecoder(parse_float=read_float)
 _CHUNK = 2**16
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 # The first list of a file such as {"version": 1, "data": [...]}, after any plain values.
@@ -83,11 +84,21 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
     try:
         # Without a buffer size, pyarrow reads a row group's whole columns at once.
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
+            batches = map(_with_short_floats, file.iter_batches(256))
+            rows = (row for batch in batches for row in batch.to_pylist())
             for number, row in enumerate(rows, start=1):
                 yield f"{path}, row {number}", row
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise ValueError(f"{path}: not a readable Parquet file ({error})") from None
+
+
+def _with_short_floats(batch: Any) -> Any:
+    """Widened directly, a 32-bit 0.1 would be 0.10000000149."""
+    for place, column in enumerate(batch.schema):
+        if column.type == "float32":
+            widened = batch.column(place).cast("string").cast("float64")
+            batch = batch.set_column(place, column.name, widened)
+    return batch
 
 
 def _jsonl_rows(path: Path) -> Iterator[Row]:
@@ -96,7 +107,7 @@ def _jsonl_rows(path: Path) -> Iterator[Row]:
             continue
         origin = f"{path}, line {number}"
         try:
-            row = json.loads(text)
+            row = _DECODER.decode(text)
         except (ValueError, RecursionError) as error:
             raise ValueError(
                 f"{origin}: not JSON ({_cause(error, text, 0)}); a JSONL file has one whole "
@@ -124,7 +135,6 @@ class _JsonReader:
         self._path, self._file = path, file
         self._text, self._at = "", 0
         self._line, self._rows = 1, 0
-        self._decode = json.JSONDecoder().raw_decode
 
     def enter_wrapper(self) -> bool:
         self.peek()
@@ -147,7 +157,7 @@ class _JsonReader:
         origin = f"{self._path}, line {self._line}, row {self._rows}"
         while True:
             try:
-                row, end = self._decode(self._text, self._at)
+                row, end = _DECODER.raw_decode(self._text, self._at)
                 break
             except (ValueError, RecursionError) as error:
                 self._read_on(error, origin)

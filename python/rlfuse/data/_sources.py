@@ -10,7 +10,7 @@ from typing import Any
 
 from rlfuse.config import ARITHMETIC
 from rlfuse.data._files import is_table, read_rows
-from rlfuse.data._tasks import Columns, Task, is_episode, task_from_row
+from rlfuse.data._tasks import ColumnCheck, Columns, Task, is_episode, task_from_row
 from rlfuse.data._text import Row
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Task]
@@ -86,10 +86,12 @@ def _tasks(source: Source, columns: Columns, subset: Subset) -> Iterator[Task]:
         yield from _arithmetic_tasks()
         return
     label, name, rows = _open(source, columns, subset)
-    first = None
+    first, check = None, ColumnCheck(columns)
     for origin, row in rows:
         is_task = isinstance(row, Task)
         task = row if is_task else task_from_row(row, columns, origin=origin, source=name)
+        if not is_task:
+            check.add(row, origin)
         first = first or task
         if bool(task.answer) != bool(first.answer) and (is_task or not is_episode(row)):
             lacks, has = (first, task) if task.answer else (task, first)

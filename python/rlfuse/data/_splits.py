@@ -53,7 +53,9 @@ def _read_splits(
     check_options(sources[:1], "data.", train_split=config.train_split)
     check_options(sources[1:], "data.", val_split=config.val_split)
 
-    columns = Columns(config.prompt_key, config.answer_key, config.decimal_mark)
+    columns = Columns(
+        config.prompt_key, config.answer_key, config.decimal_mark, config.prompt_template
+    )
     train_subset = Subset(config.hub_config, config.train_split, TRAIN_SPLITS, "data.train_split")
     val_subset = Subset(config.hub_config, config.val_split, VAL_SPLITS, "data.val_split")
     return (

@@ -17,6 +17,7 @@ from rlfuse.data._text import MAX_ROW, Row, read_lines, too_long
 _HEADER_LINES = 50
 _SAMPLED_ROWS = 10_000
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+_NAME = re.compile(r"(?!\d+$)[^?!]{1,40}")
 _SPLIT_NUMBER = re.compile(r"-?\d{1,3},\d{3}(\.\d+)?")
 _TYPESET = str.maketrans(
     "\u2212\u00a0\u202f\uff0e\uff0c\uff0d" + "".join(map(chr, range(0xFF10, 0xFF1A))),
@@ -89,11 +90,34 @@ def _find_header(path: Path, columns: Columns) -> _TableHeader | None:
             f"1 to {len(lines)}; the file begins {first!r:.120}. Name the column with "
             "data.prompt_key"
         )
-    header = min(found, key=lambda header: (header.answer is None, len(header.names) == 1))
+    plausible = [header for header in found if not _is_a_row(header, lines)]
+    if not plausible:
+        first = next(line.strip() for line in lines if line.strip())
+        raise ValueError(
+            f"{path}: the table begins {first!r:.120}, with no column "
+            f"{' or '.join(map(repr, columns.prompts))}. Name the column with data.prompt_key, or "
+            f"if line {found[0].line} is the header, remove the lines above it"
+        )
+    header = min(plausible, key=lambda header: (header.answer is None, len(header.names) == 1))
     named = [name.lower() for name in header.names if name]
     if twice := [name for name in named if named.count(name) > 1]:
         raise ValueError(f"{path}, line {header.line}: two columns are named {twice[0]!r}")
     return header
+
+
+def _is_a_row(header: _TableHeader, lines: list[str]) -> bool:
+    """Whether a table has begun above it, so that it only has a cell with a column's name in it."""
+    if header.answer and all(_NAME.fullmatch(name) for name in header.names if name):
+        return False
+    above = lines[: header.line - 1]
+    if len(header.names) == 1:  # then titles look like rows
+        return len(above) > 1 and all(line.strip() for line in above[-2:])
+    for line in above:
+        with suppress(csv.Error):
+            cells = next(csv.reader([line], delimiter=header.separator, skipinitialspace=True), [])
+            if len(cells) == len(header.names) and sum(bool(cell.strip()) for cell in cells) > 1:
+                return True
+    return False
 
 
 def _decimal_mark(path: Path, header: _TableHeader) -> str | None:

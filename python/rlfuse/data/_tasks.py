@@ -7,10 +7,12 @@ import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import cached_property
+from string import ascii_uppercase
 from typing import Any
 
 from rlfuse.config import PLACEHOLDER
-from rlfuse.data._text import is_unicode
+from rlfuse.data._text import WrittenFloat, is_unicode
 
 GSM8K = "openai/gsm8k"  # verl's name for it, which users' reward functions test for
 
@@ -18,7 +20,17 @@ _VERL_ANSWER = "reward_model.ground_truth"
 _PROMPT_KEYS = ("prompt", "messages", "question", "problem")
 _ANSWER_KEYS = ("answer", "ground_truth", _VERL_ANSWER, "result")
 _LAYOUT_KEYS = ("chain", "data_source", "extra_info", "item_id")
+_REMEMBERED_LAYOUTS = 1000
 _GSM8K_ENDING = re.compile(r"(?<!\S)####\s*([-+]?(?:[\d,]*\.\d+|[\d,]*\d))\s*\Z")
+# Columns that hold a part of the problem, in the order in which they come before the question.
+_SETTING_KEYS = (
+    *("instruction", "instructions", "background", "context", "contexts", "passage", "passages"),
+    *("article", "document", "paragraph", "story", "scenario", "premise", "body", "table"),
+)
+_CHOICE_KEYS = ("choices", "options", "answer_choices")
+_CHOICE_COLUMN = re.compile(r"(?:(?:option|choice)[ _]?)?([a-j])")
+_SOLVED = re.compile(r"\\boxed\{[^}]|#### *-?[\d.,]+\s*\Z")
+_LABELLED = re.compile(r"\(?[Aa][).:]")
 _CALC_X_THOUSANDS = re.compile(r"(?<=\d)_(?=\d{3})")
 
 
@@ -43,6 +55,13 @@ class Columns:
     prompt_key: str | None = None
     answer_key: str | None = None
     decimal_mark: str | None = None
+    template: str | None = None
+
+    @cached_property
+    def joins(self) -> bool:
+        """Whether a question gets the rest of its problem, which the user may have placed."""
+        placed = map(_folded, PLACEHOLDER.findall(self.template or ""))
+        return not self.prompt_key and not any(map(_is_problem_part, placed))
 
     @property
     def prompts(self) -> Sequence[str]:
@@ -64,11 +83,15 @@ def task_from_row(row: Any, columns: Columns, *, origin: str, source: str) -> Ta
         if columns.answer_key and answer_column is None:
             raise _no_column(row, "answer", columns.answers)
         episode = is_episode(row)
-        messages = _messages(prompt, episode)
         structured = isinstance(value, list | Mapping) and (
             episode or answer_column == _VERL_ANSWER
         )
         answer = _json_text(value) if structured else _answer_text(value)
+        is_question = _folded(prompt_column) in ("question", "problem") and isinstance(prompt, str)
+        if columns.joins and is_question and prompt.strip():
+            others = {_folded(key): x for key, x in row.items() if key != answer_column}
+            prompt = _whole_problem(others, prompt, answer)
+        messages = _messages(prompt, episode)
     except ValueError as error:
         raise ValueError(f"{origin}: {error}") from None
 
@@ -85,6 +108,115 @@ def task_from_row(row: Any, columns: Columns, *, origin: str, source: str) -> Ta
     if isinstance(extra.get("extra_info"), Mapping):
         extra.update(extra.pop("extra_info"))
     return Task(prompt=messages, answer=answer, source=source, extra=extra, origin=origin)
+
+
+class ColumnCheck:
+    """Keeps a file to one column for its prompts and one for its answers.
+
+    A row with a gap must not fall back on the next name. Only rows that have no such column in
+    common, as in joined files, may differ.
+    """
+
+    def __init__(self, columns: Columns) -> None:
+        self._keys = {"prompt": columns.prompts, "answer": columns.answers}
+        self._layouts: set[tuple[Any, ...]] = set()
+        self._seen: dict[tuple[str, str, frozenset[str]], str] = {}
+
+    def add(self, row: Mapping[str, Any], origin: str) -> None:
+        found = [_find(row, keys)[0] for keys in self._keys.values()]
+        if (layout := (*found, *row)) in self._layouts:
+            return
+        if len(self._layouts) < _REMEMBERED_LAYOUTS:
+            self._layouts.add(layout)
+        names = set(map(_folded, row))
+        for (what, keys), column in zip(self._keys.items(), found, strict=True):
+            if column is None or len(keys) == 1:
+                continue
+            used, held = _folded(column), frozenset(k for k in keys if k.partition(".")[0] in names)
+            for (kind, other, its_held), place in self._seen.items():
+                if kind == what and other != used and (other in held or used in its_held):
+                    best = min(used, other, key=keys.index)
+                    lacks, has = (place, origin) if best == used else (origin, place)
+                    raise ValueError(f"{lacks}: no {what}, though {has} has one under {best!r}")
+            self._seen.setdefault((what, used, held), origin)
+
+
+def column_notes(task: Task, template: str | None) -> list[str]:
+    """Name the columns that look like a part of the problem, but that the model won't see."""
+    shown = " ".join(str(message["content"]) for message in task.prompt)
+    placed = PLACEHOLDER.findall(template or "")
+    return [
+        f"The column {column!r} isn't in the prompts. If the model needs it, add "
+        f"{{extra.{column}}} with data.prompt_template"
+        for column, value in task.extra.items()
+        if _folded(column) in (*_SETTING_KEYS, *_CHOICE_KEYS)
+        and column not in placed
+        and not all(_composed(line) in shown for line in _lines(value))
+    ]
+
+
+def _is_problem_part(name: str) -> bool:
+    return name in _SETTING_KEYS or name in _CHOICE_KEYS or bool(_CHOICE_COLUMN.fullmatch(name))
+
+
+def _whole_problem(values: Mapping[str, Any], question: str, answer: str) -> str:
+    """Put the question's story or passage before it, and its choices after it."""
+    settings = (values.get(key) for key in _SETTING_KEYS)
+    # An object may hold anything, so only text is taken.
+    before = ["\n".join(_lines(one)) for one in settings if _is_text(one)]
+    parts = [x for x in dict.fromkeys(before) if x not in question and not _SOLVED.search(x)]
+    if (choices := _choices(values, answer)) and not _lists(question, choices):
+        return "\n\n".join([*parts, question, "\n".join(map("".join, choices))])
+    return "\n\n".join([*parts, question])
+
+
+def _choices(values: Mapping[str, Any], answer: str) -> list[tuple[str, str]]:
+    """Return each choice's label and text. They get letters only if the answer is a letter."""
+    key = next((key for key in _CHOICE_KEYS if _lines(values.get(key))), None)
+    value = values[key] if key else None
+    if key is None:
+        named = ((_CHOICE_COLUMN.fullmatch(name), text) for name, text in values.items())
+        value = {match[1].upper(): text for match, text in named if match}
+        if len(value) < 2 or answer.upper() not in value:
+            return []
+    if isinstance(value, Mapping):
+        if isinstance(value.get("label"), list) and isinstance(value.get("text"), list):
+            value = dict(zip(value["label"], value["text"], strict=False))
+        return [(f"{label}. ", str(text)) for label, text in value.items() if text is not None]
+    texts = _lines(value)
+    if isinstance(value, str) or answer in texts or _LABELLED.match(texts[0]):
+        return [("", text) for text in texts]
+    if answer.isdecimal() and int(answer[:9]) <= len(texts):
+        raise ValueError(
+            f"the answer {answer} isn't one of the {key!r}, and as a place among them it could "
+            "count from 0 or 1; give the choice's letter or text, or set data.prompt_key"
+        )
+    lettered = len(answer) == 1 and len(texts) <= len(ascii_uppercase)
+    return [(f"{ascii_uppercase[n]}. " if lettered else "", text) for n, text in enumerate(texts)]
+
+
+def _lists(question: str, choices: Sequence[tuple[str, str]]) -> bool:
+    """Whether it has its choices already. Short ones can be in it by chance."""
+    short = any(label or len(text) < 4 for label, text in choices)
+    has_labels = re.search(r"\bA[).:].*\bB[).:]", question, re.DOTALL)
+    return all(text in question for _, text in choices) and bool(has_labels or not short)
+
+
+def _is_text(value: Any) -> bool:
+    return all(isinstance(one, str) for one in (value if isinstance(value, list) else [value]))
+
+
+def _lines(value: Any) -> list[str]:
+    """The texts in a cell, however they are nested."""
+    if isinstance(value, Mapping | list | tuple):
+        inner = value.values() if isinstance(value, Mapping) else value
+        return [line for one in inner for line in _lines(one)]
+    is_gap = value is None or isinstance(value, bool) or value != value
+    return [] if is_gap or not str(value).strip() else [str(value).strip()]
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
 
 
 def is_episode(row: Mapping[str, Any]) -> bool:
@@ -198,7 +330,7 @@ def _messages(prompt: Any, episode: bool) -> tuple[Mapping[str, Any], ...]:
 def _message(message: Mapping[str, Any]) -> dict[str, Any]:
     # Parquet fills the keys that only some messages have with nulls.
     filled = {key: x for key, x in message.items() if x is not None}
-    return {**filled, "content": unicodedata.normalize("NFC", message["content"])}
+    return {**filled, "content": _composed(message["content"])}
 
 
 def _json_text(value: Any) -> str:
@@ -206,12 +338,18 @@ def _json_text(value: Any) -> str:
 
 
 def _answer_text(value: Any) -> str:
+    if isinstance(value, list | tuple) and len(value) == 1:
+        (value,) = value
+    if isinstance(value, WrittenFloat):
+        return value.text
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float) and value.is_integer():
-        return str(int(value))  # one fraction or gap makes a whole column of integers float
+        # One fraction or gap makes a whole column of integers float. Its shortest digits are those
+        # that were written, which for 6.022e23 aren't its exact value.
+        return str(int(Decimal(str(value))))
     if isinstance(value, str | int | float | Decimal):
-        return unicodedata.normalize("NFC", str(value).strip())
+        return _composed(str(value).strip())
     raise ValueError(f"the answer must be text or a number, got {value!r:.60}")

@@ -1,6 +1,7 @@
 """Read a text file in pieces of bounded size, whatever its line ends and byte-order mark."""
 
 import codecs
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -13,6 +14,27 @@ _WIDE = (  # UTF-32's little-endian mark begins with UTF-16's
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
+
+
+class WrittenFloat(float):
+    """A JSON number that a float can't hold, with its text. A copy is a plain float."""
+
+    text: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return float, (float(self),)
+
+
+def read_float(text: str) -> float:
+    value = float(text)
+    if len(text) < 16 and 0 < abs(value) < math.inf:
+        return value
+    digits = text.lower().partition("e")[0].replace(".", "").strip("-0")
+    if not digits or (len(digits) <= 17 and 0 < abs(value) < math.inf):  # as floats are printed
+        return value
+    written = WrittenFloat(value)
+    written.text = text
+    return written
 
 
 def open_text(path: Path) -> TextIO:

@@ -3,8 +3,18 @@
 Every helper process imports this package, so it imports neither the config nor the tasks.
 """
 
-from rlfuse.rewards._answers import ReplyParts, parse_number, with_reply
-from rlfuse.rewards._builtin import calc_x, exact, format, good_accuracy, gsm8k, numeric
+from rlfuse.rewards._answers import ReplyParts, with_reply
+from rlfuse.rewards._builtin import (
+    DEFAULT_REWARDS,
+    calc_x,
+    equivalent,
+    exact,
+    format,
+    good_accuracy,
+    gsm8k,
+    numeric,
+    suited_to,
+)
 from rlfuse.rewards._cache import Cache, cache_key
 from rlfuse.rewards._caller import Caller, PartScore
 from rlfuse.rewards._custom import (
@@ -15,5 +25,16 @@ from rlfuse.rewards._custom import (
     make_part,
     register,
 )
+from rlfuse.rewards._maths import as_a_reply
+from rlfuse.rewards._numbers import parse_number
 
-__all__ = ["calc_x", "exact", "format", "good_accuracy", "gsm8k", "numeric", "register"]
+__all__ = [
+    "calc_x",
+    "equivalent",
+    "exact",
+    "format",
+    "good_accuracy",
+    "gsm8k",
+    "numeric",
+    "register",
+]

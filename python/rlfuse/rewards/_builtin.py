@@ -1,14 +1,27 @@
-"""The built-in rewards. Each gives 1 for a right answer, and all but one give 0 for any other."""
+"""The built-in rewards. Each gives 1 for a right answer, and all but one give 0 for any other.
+
+Only `format` looks at a reply's reasoning.
+"""
 
 import math
 import re
 import unicodedata
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 from typing import Any
 
-from rlfuse.rewards._answers import first_number, last_number, parse_number
-from rlfuse.rewards._maths import is_equivalent
+from rlfuse.rewards._answers import answer_text, boxed, content, reply_parts
+from rlfuse.rewards._maths import (
+    final_form,
+    is_equivalent,
+    is_formula,
+    is_latex,
+    is_placeholder,
+    is_readable,
+    value_of,
+)
+from rlfuse.rewards._numbers import lone_term, marked_term, parse_number, terms, unwrap_text
 
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 _OPTION = re.compile(r"\(?([A-Ea-e])(?:[).:].*)?", re.DOTALL)
@@ -22,23 +35,39 @@ def numeric(
     *,
     tolerance: float = 0.0,
 ) -> float:
-    """The answer's last number is the right one, to within a relative `tolerance`."""
+    """The answer's boxed number, or else its last, is right to within a relative `tolerance`."""
     if isinstance(tolerance, bool) or not isinstance(tolerance, int | float) or not tolerance >= 0:
         raise ValueError(f"tolerance must be a number, 0 or more, got {tolerance!r}")
-    gold, given = _gold_number(ground_truth), last_number(solution_str)
+    gold, given = _gold_number(ground_truth), _final_number(answer_text(solution_str, extra_info))
     return float(given is not None and abs(given - gold) <= Fraction(str(tolerance)) * abs(gold))
 
 
 def gsm8k(data_source: str, solution_str: str, ground_truth: str, extra_info: Any = None) -> float:
-    """The number after the answer's last `####` is right; without one, its last number is."""
-    _, mark, ending = solution_str.rpartition("####")
-    given = first_number(ending) if mark else last_number(solution_str)
+    """The number after the answer's last `####` is right; without that mark, as `numeric`."""
+    marked = marked_term(answer := answer_text(solution_str, extra_info))
+    given = _final_number(answer) if marked is None else value_of(marked)
     return float(given == _gold_number(ground_truth))
 
 
 def exact(data_source: str, solution_str: str, ground_truth: str, extra_info: Any = None) -> float:
-    """The answer is the right text, apart from white space around it."""
-    return float(unicodedata.normalize("NFC", solution_str.strip()) == _gold_text(ground_truth))
+    """The answer is the right text, alone, in `<answer>` or in a box, apart from white space."""
+    answer = answer_text(solution_str, extra_info)
+    forms = [content(solution_str, extra_info), answer]
+    if box := boxed(answer):
+        forms += [box, unwrap_text(box).strip()]
+    return float(_gold_text(ground_truth) in [unicodedata.normalize("NFC", x) for x in forms])
+
+
+def equivalent(
+    data_source: str, solution_str: str, ground_truth: str, extra_info: Any = None
+) -> float:
+    """The answer is the right number, formula or words, however it is written.
+
+    The call has no time limit of its own, as math-verify's work only on the main thread.
+    """
+    if is_placeholder(final_form(gold := _gold_maths(ground_truth))):
+        raise ValueError(f"can't read the right answer, {gold!r:.60}")
+    return float(is_equivalent(answer_text(solution_str, extra_info), gold))
 
 
 def calc_x(data_source: str, solution_str: str, ground_truth: str, extra_info: Any = None) -> float:
@@ -47,10 +76,11 @@ def calc_x(data_source: str, solution_str: str, ground_truth: str, extra_info: A
     Without that mark, the whole answer is compared, or its last number.
     """
     gold = _gold_text(ground_truth)
-    _, mark, ending = solution_str.rpartition("### ANSWER:")
+    _, mark, ending = answer_text(solution_str, extra_info).rpartition("### ANSWER:")
     given = (ending.partition("###")[0] if mark else ending).strip()
     if parse_number(gold) is not None:
         return numeric(data_source, given, gold, tolerance=0.01)
+    given = unwrap_text(boxed(given) or given).strip()
     if len(gold) == 1 and (option := _OPTION.fullmatch(given)):
         given = option[1]
     return float(given.casefold() == gold.casefold())
@@ -66,14 +96,17 @@ def format(
 ) -> float:
     """The answer is `<think>...</think>` and then `<answer>...</answer>`, or has `pattern` in it.
 
-    `pattern` is a regular expression, in which `.` also matches a line break.
+    `pattern` is a regular expression, in which `.` also matches a line break. A `<think>` that
+    the chat template opened counts as written.
     """
+    opened = "<think>" if reply_parts(extra_info).get("thinking_opened") else ""
     if pattern is not None:
+        texts = {solution_str, opened + solution_str}
         try:
-            return float(re.search(pattern, solution_str, re.DOTALL) is not None)
+            return float(any(re.search(pattern, text, re.DOTALL) for text in texts))
         except (re.error, TypeError) as error:
             raise ValueError(f"pattern must be a regular expression: {error}") from None
-    text = solution_str.strip()
+    text = (opened + solution_str).strip()
     return float(
         all(text.count(tag) == 1 for tag in _TAGS)
         and text.startswith("<think>")
@@ -92,11 +125,10 @@ def good_accuracy(
     max_penalty: float = -0.5,
     ngram_size: int = 4,
 ) -> float:
-    """1 if math-verify accepts the answer, else a penalty that grows with its repetition.
+    """1 if the answer is `equivalent`, else a penalty that grows with its repetition.
 
     The penalty is `penalty_scale * max_penalty * (1 - distinct n-grams / all n-grams)`, over
-    lower-cased words. A right answer that math-verify can't read raises `ValueError`. The call has
-    no time limit of its own, as math-verify's work only on the main thread.
+    lower-cased words. A right answer that math-verify can't read raises `ValueError`.
     """
     if not _is_number(penalty_scale) or penalty_scale < 0:
         raise ValueError(f"penalty_scale must be a number, 0 or more, got {penalty_scale!r}")
@@ -104,17 +136,56 @@ def good_accuracy(
         raise ValueError(f"max_penalty must be a number, 0 or less, got {max_penalty!r}")
     if type(ngram_size) is not int or ngram_size < 1:
         raise ValueError(f"ngram_size must be a whole number, 1 or more, got {ngram_size!r}")
-    if isinstance(ground_truth, list | dict):
-        raise ValueError(f"the right answer, {ground_truth!r:.60}, isn't text")
-    if is_equivalent(solution_str, str(ground_truth)):
+    gold = final_form(_gold_maths(ground_truth))
+    if not is_readable(gold):
+        raise ValueError(f"math-verify can't read the right answer, {gold!r:.60}")
+    if equivalent(data_source, solution_str, ground_truth, extra_info):
         return 1.0
     return penalty_scale * max_penalty * _repetition(solution_str, ngram_size) + 0.0  # not -0.0
 
 
 BUILT_IN: dict[str, Callable[..., float]] = {
     function.__name__: function
-    for function in (calc_x, exact, format, good_accuracy, gsm8k, numeric)
+    for function in (calc_x, equivalent, exact, format, good_accuracy, gsm8k, numeric)
 }
+
+DEFAULT_REWARDS = ("calc_x", "equivalent", "exact", "gsm8k", "numeric")  # a run may choose these
+
+
+def suited_to(right_answers: Iterable[Any]) -> tuple[str, str]:
+    """Return the name of the built-in that suits these right answers, and why."""
+    kinds: Counter[str] = Counter()
+    examples: dict[str, str] = {}
+    for gold in map(str, map(_unlisted, right_answers)):
+        kinds[kind := _kind(gold)] += 1
+        examples.setdefault(kind, gold)
+    numbers = kinds["number"] + kinds["quantity"]
+    if "latex" in kinds:
+        return "equivalent", f"some right answers are LaTeX, such as {examples['latex']:.40}"
+    if numbers and not kinds["formula"] and not kinds["text"]:
+        return "numeric", "the right answers are numbers"
+    if kinds["quantity"] or numbers + kinds["formula"] >= max(kinds["text"], 1):
+        other = examples.get("formula") or examples["text"]
+        return "equivalent", f"the right answers aren't all plain numbers, as {other:.40} shows"
+    return "exact", "most right answers are text, which a reply must match to the letter"
+
+
+def _kind(gold: str) -> str:
+    if gold.isdecimal():
+        return "number"
+    if is_placeholder(gold):  # every reward that can reports it
+        return "missing"
+    if is_latex(gold):
+        return "latex"
+    if parse_number(gold) is not None:
+        return "quantity" if gold.endswith(")") else "number"
+    return "formula" if is_formula(gold) else "text"
+
+
+def _final_number(answer: str) -> Fraction | None:
+    if box := boxed(answer):
+        return value_of(lone_term(box))
+    return value_of(found[-1]) if (found := terms(answer)) else None
 
 
 def _repetition(text: str, size: int) -> float:
@@ -127,16 +198,28 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def _gold_text(ground_truth: str) -> str:
-    if not isinstance(ground_truth, str):
+def _unlisted(ground_truth: Any) -> Any:
+    """Some data sets put their one answer in a list."""
+    is_listed = isinstance(ground_truth, list) and len(ground_truth) == 1
+    return ground_truth[0] if is_listed else ground_truth
+
+
+def _gold_text(ground_truth: Any) -> str:
+    if not isinstance(gold := _unlisted(ground_truth), str):
         raise ValueError(f"the right answer, {ground_truth!r:.60}, isn't text")
-    if not ground_truth.strip():
+    if not gold.strip():
         raise ValueError("the right answer is empty")
-    return unicodedata.normalize("NFC", ground_truth.strip())
+    return unicodedata.normalize("NFC", gold.strip())
 
 
-def _gold_number(ground_truth: str) -> Fraction:
-    number = parse_number(str(ground_truth))
+def _gold_maths(ground_truth: Any) -> str:
+    if isinstance(gold := _unlisted(ground_truth), list | dict):
+        raise ValueError(f"the right answer, {ground_truth!r:.60}, isn't text")
+    return str(gold)
+
+
+def _gold_number(ground_truth: Any) -> Fraction:
+    number = parse_number(str(_unlisted(ground_truth)))
     if number is None:
         raise ValueError(f"the right answer, {ground_truth!r:.60}, isn't a number")
     return number

@@ -15,7 +15,7 @@ from typing import Any
 
 from rlfuse._subprocess import Child, ChildEnded, ChildRaised
 from rlfuse._user_code import describe_error
-from rlfuse.rewards._builtin import good_accuracy
+from rlfuse.rewards._builtin import equivalent, good_accuracy
 from rlfuse.rewards._custom import Arguments, Part, RewardFunction
 
 _LOAD_SECONDS = 900.0  # a reward's file may load a model
@@ -114,8 +114,8 @@ class _LoadedParts:
 
     def __init__(self, parts: Mapping[int, Part]) -> None:
         self._parts = {index: (part, part.load()) for index, part in parts.items()}
-        if any(part.built_in is good_accuracy for part in parts.values()):
-            good_accuracy("", "$x$", "x + 1")  # sympy's imports aren't the first answer's time
+        if any(part.built_in in (equivalent, good_accuracy) for part in parts.values()):
+            equivalent("", "$x$", "x + 1")  # sympy's imports aren't the first answer's time
 
     def call(self, index: int, arguments: bytes) -> PartScore:
         return _call(*self._parts[index], pickle.loads(arguments))

@@ -13,7 +13,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypedDict, TypeVar
 
 from rlfuse._user_code import absolute_spec, describe_error, is_spec, load
-from rlfuse.rewards._builtin import BUILT_IN, format, good_accuracy
+from rlfuse.rewards._builtin import BUILT_IN, equivalent, format, good_accuracy
 from rlfuse.rewards._maths import require_math_verify
 
 RewardFunction = Callable[..., Any]
@@ -98,11 +98,11 @@ def make_part(
             f"reward {name} must take the keywords "
             f"{', '.join([*Arguments.__annotations__, *kwargs])}: {error}"
         ) from None
-    if function is good_accuracy:
+    if uses_sympy := function is equivalent or function is good_accuracy:
         require_math_verify()
     built_in = any(function is one for one in BUILT_IN.values())
     # sympy and a user's regular expression can each take for ever.
-    slow = function is good_accuracy or (function is format and kwargs.get("pattern") is not None)
+    slow = uses_sympy or (function is format and kwargs.get("pattern") is not None)
     isolated = (slow or not built_in) and (not uses_ray(function) if isolate is None else isolate)
     file = absolute_spec(spec) if isinstance(spec, str) and is_spec(spec) else _in_file(function)
     return Part(

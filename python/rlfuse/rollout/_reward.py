@@ -23,17 +23,21 @@ from rlfuse.rewards import (
     PartScore,
     ReplyParts,
     RewardFunction,
+    as_a_reply,
     cache_key,
+    equivalent,
     format,
     good_accuracy,
     import_files,
     make_part,
     parse_number,
+    suited_to,
     with_reply,
 )
 
 _CHECKED_AT_ONCE = 256
 _REMEMBERED_ANSWERS = 50_000
+_SAMPLED_ANSWERS = 32  # of each split
 _SHOWN_FAILURES = 5
 
 
@@ -52,22 +56,22 @@ def make_reward(
 ) -> "Reward":
     """Return the run's reward, checked against its tasks. `function` replaces `config.name`."""
     import_files(config.files)
-    if function is None and not config.parts:
-        config.name = config.name or default_reward(train, val)
+    why = None
+    if function is None and not config.parts and not config.name:
+        config.name, why = default_reward(train, val)
     reward = Reward(function or config.name or None, config.kwargs, config)
-    reward.check(train, val)
+    reward.check(train, val, why_chosen=why)
     return reward
 
 
-def default_reward(*splits: Sequence[Task]) -> str:
-    """Name the built-in reward that suits most of the tasks."""
-    if all(task.source == GSM8K for tasks in splits for task in tasks):
-        return "gsm8k"
-    count = sum(map(len, splits))
-    numbers = sum(parse_number(task.answer) is not None for tasks in splits for task in tasks)
-    if numbers < count and all(is_calc_x(task) for tasks in splits for task in tasks):
-        return "calc_x"
-    return "numeric" if 2 * numbers >= count else "exact"
+def default_reward(*splits: Sequence[Task]) -> tuple[str, str]:
+    """Name the built-in reward that suits the tasks, and say why."""
+    if all(task.source == GSM8K for task in chain(*splits)):
+        return "gsm8k", "the tasks have GSM8K's layout"
+    name, why = suited_to(map(ground_truth, chain(*splits)))
+    if name != "numeric" and all(map(is_calc_x, chain(*splits))):
+        return "calc_x", "the tasks have Calc-X's layout"
+    return name, why
 
 
 class Reward:
@@ -87,6 +91,7 @@ class Reward:
         _reject_idle_keys(self._parts, config)
         self._caller = Caller(self._parts, config.workers or DEFAULT_WORKERS)
         self._cache = self._new_cache()
+        self.notes: list[str] = []  # for the user, from `check`
         self.name = " + ".join(
             part.name if part.weight == 1 else f"{part.weight:g} x {part.name}"
             for part in self._parts
@@ -99,12 +104,23 @@ class Reward:
         vars(self).update(state)
         self._cache = self._new_cache()
 
-    def check(self, *splits: Sequence[Task]) -> None:
-        """Raise now if a built-in has a bad keyword, or could never reward an answer to a task."""
+    def check(self, *splits: Sequence[Task], why_chosen: str | None = None) -> None:
+        """Raise now if a built-in has a bad keyword, or could never reward an answer to a task.
+
+        One that pays few right answers is refused if the user didn't name it, and else noted.
+        """
+        if why_chosen:
+            self.notes.append(f"Chose reward {self.name}: {why_chosen}. reward.name sets another")
         try:
             for index, part in enumerate(self._parts):
-                if part.built_in is not None:
-                    self._check_built_in(index, chain(*splits))
+                if part.built_in is None:
+                    continue
+                (score,) = self._run(index, [_probe("1")])
+                if score.error is not None:
+                    raise ValueError(f"reward {part.name} {score.error}")
+                if self._config.check_answers and part.built_in is not format:
+                    self._check_readable(index, chain(*splits))
+                    self._check_pays(index, _sample(splits), named=why_chosen is None)
         finally:
             self.close()  # the driver scores nothing
 
@@ -141,13 +157,24 @@ class Reward:
         usual = BUILT_IN_TIMEOUT if self._parts[index].built_in else OWN_TIMEOUT
         return self._caller.run(index, batch, self._config.timeout or usual)
 
-    def _check_built_in(self, index: int, tasks: Iterable[Task]) -> None:
-        part = self._parts[index]
-        (score,) = self._run(index, [_probe("1")])
-        if score.error is not None:
-            raise ValueError(f"reward {part.name} {score.error}")
-        if not self._config.check_answers or part.built_in is format:
+    def _check_pays(self, index: int, tasks: Sequence[Task], *, named: bool) -> None:
+        golds = [ground_truth(task) for task in tasks]
+        replies = [as_a_reply(str(gold[0] if isinstance(gold, list) else gold)) for gold in golds]
+        scores = self._run(index, list(map(_probe, golds, replies)))
+        unpaid = [place for place, score in enumerate(scores) if not score.value > 0]
+        if not unpaid:
             return
+        task = tasks[unpaid[0]]
+        trouble = (
+            f"reward {self._parts[index].name} gives nothing for {len(unpaid)} of {len(tasks)} "
+            f"sampled right answers as a model would write them, such as {replies[unpaid[0]]!r:.80}"
+            f" for {task.answer!r:.60} ({task.origin})"
+        )
+        if not named and 2 * len(unpaid) >= len(tasks):
+            raise ValueError(f"{trouble}; choose a reward with reward.name")
+        self.notes.append(f"Warning: {trouble}")
+
+    def _check_readable(self, index: int, tasks: Iterable[Task]) -> None:
         if failures := list(islice(self._unreadable(index, tasks), _SHOWN_FAILURES + 1)):
             failures[_SHOWN_FAILURES:] = ["..."] if len(failures) > _SHOWN_FAILURES else []
             advice = "Correct such rows, or give them no reward with reward.check_answers=false"
@@ -231,12 +258,21 @@ def _doubtful(part: Part, tasks: Iterable[Task]) -> Iterator[Task]:
             continue
         if len(seen) < _REMEMBERED_ANSWERS and len(task.answer) < 100:
             seen.add(task.answer)
-        if part.built_in is not good_accuracy or parse_number(task.answer) is None:
+        if part.built_in not in (equivalent, good_accuracy) or parse_number(task.answer) is None:
             yield task
 
 
-def _probe(gold: Any) -> Arguments:
-    return Arguments(data_source="", solution_str="", ground_truth=gold, extra_info={})
+def _sample(splits: Sequence[Sequence[Task]]) -> list[Task]:
+    """Evenly spaced, as files are often sorted by topic."""
+    return [
+        tasks[place]
+        for tasks in splits
+        for place in range(0, len(tasks), math.ceil(len(tasks) / _SAMPLED_ANSWERS) or 1)
+    ]
+
+
+def _probe(gold: Any, reply: str = "") -> Arguments:
+    return Arguments(data_source="", solution_str=reply, ground_truth=gold, extra_info={})
 
 
 def _combine(parts: Sequence[Part], scores: Sequence[PartScore]) -> Score:

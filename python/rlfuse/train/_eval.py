@@ -20,6 +20,7 @@ from rlfuse.config import (
     EvalSection,
     build_config,
     eval_options,
+    read_resolved,
     read_settings,
 )
 from rlfuse.rollout import RolloutWorker
@@ -89,6 +90,8 @@ def read_eval(target: str, words: Sequence[str]) -> tuple[Any, EvalSection]:
 def _run_settings(folder: Path) -> dict[str, Any]:
     """Return what a run's validation depends on, less what this machine lacks."""
     saved = read_settings(folder / "config.yaml")
+    if chosen := read_resolved(folder).get("reward.name"):
+        saved["reward.name"] = chosen
     unneeded = list(_NOT_INHERITED)
     if find_spec("vllm") is None:
         unneeded += ["rollout.engine", "rollout.tensor_parallel_size", "rollout.gpu_memory"]

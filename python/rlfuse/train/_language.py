@@ -12,7 +12,7 @@ from typing import Any
 
 from rlfuse import _user_code
 from rlfuse.config import ANSWER_TOKENS, ARITHMETIC, DataSection, LanguageConfig, refuse
-from rlfuse.data import Source, Task, load_splits
+from rlfuse.data import Source, Task, column_notes, load_splits
 from rlfuse.rewards import RewardFunction
 from rlfuse.rollout import (
     DIALECTS,
@@ -61,6 +61,7 @@ def task_job(
         config.rollout.max_new_tokens = _ARITHMETIC_TOKENS if sums else ANSWER_TOKENS
 
     train, val, notes = fitting_tasks(config, train, val)
+    notes += [*column_notes(train[0], config.data.prompt_template), *scorer.notes]
     worker = partial(_single_turn_worker, data=config.data, reward=scorer)
     return language_job(
         config, train, val, worker, reward_source=f"reward {scorer.name}", notes=notes
@@ -100,7 +101,7 @@ def _episode_job(
         val,
         worker,
         reward_source=reward_source,
-        notes=[turns, *notes],
+        notes=[turns, *notes, *(reward.notes if reward else ())],
         fallible=True,
     )
     if server is None:

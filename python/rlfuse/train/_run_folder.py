@@ -26,6 +26,7 @@ from rlfuse.config import (
     values_of,
     without_unused,
 )
+from rlfuse.rewards import DEFAULT_REWARDS
 from rlfuse.train._checkpoint import PARTIAL, check_version, flush, replacing, saved_step
 from rlfuse.train._job import Learner, Step, Summary
 
@@ -46,6 +47,8 @@ def run_config(source: ConfigSource) -> Any:
         saved, keys = _saved_settings(path), schema_for(settings).keys
         kept = {key: saved[key] for key in _LATER_KEYS if key in saved and key in keys}
         settings = kept | without_unused(settings, saved)
+        if saved.get("reward.name") in DEFAULT_REWARDS and not saved.get("reward.parts"):
+            settings["reward.name"] = settings.get("reward.name") or saved["reward.name"]
     return build_config(settings)
 
 
