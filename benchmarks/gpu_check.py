@@ -108,6 +108,17 @@ def suite(check: Check, rehearse: bool) -> None:
     )
 
 
+def tree(check: Check, rehearse: bool) -> None:
+    """Prefix trees on sdpa, eager attention and flash-attn, against float64."""
+    if not importlib.util.find_spec("transformers"):
+        return check.note("tree", "skipped: transformers is not installed")
+    command = [*PYTEST, ROOT / "tests" / "models" / "test_tree_kernels.py", "-k"]
+    check.run("tree", [*command, "bf16 and not flash"], 0.3)
+    if not (rehearse or importlib.util.find_spec("flash_attn")):
+        return check.note("tree on flash-attn", "skipped: flash-attn is not installed")
+    check.run("tree on flash-attn", [*command, "bf16 and flash"], 0.3)
+
+
 def steps(check: Check, rehearse: bool) -> None:
     install = [
         sys.executable,
@@ -121,8 +132,8 @@ def steps(check: Check, rehearse: bool) -> None:
     install += ["-C", f"cmake.define.RLFUSE_TESTING={rehearse}", "--target", "site"]
     if not check.run("build", [*install, ROOT], 0.4):
         return
-    with ThreadPoolExecutor(5) as pool:
-        started = [pool.submit(suite, check, rehearse)]
+    with ThreadPoolExecutor(6) as pool:
+        started = [pool.submit(step, check, rehearse) for step in (suite, tree)]
         started += [
             pool.submit(sanitize, check, tool, rehearse)
             for tool in ("memcheck", "racecheck", "synccheck")

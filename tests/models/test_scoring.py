@@ -320,7 +320,7 @@ def test_a_shard_is_not_taken_for_the_head(shape):
         ({"input_ids": torch.ones(3).long()}, ValueError, r"input_ids must be \[B, T\]"),
         ({"loss_mask": torch.ones(6, 4)}, ValueError, r"loss_mask.*\[6, 13\], got \[6, 4\]"),
         ({"attention_mask": [[1]]}, TypeError, "attention_mask must be a tensor"),
-        ({"groups": 4}, ValueError, "groups must divide the 6 rows"),
+        ({"groups": 0}, ValueError, "groups must be at least 1"),
         ({"groups": ["a"]}, ValueError, "groups must have one id for each of the 6 rows"),
         ({"softcap": 30.0}, TypeError, "softcap is taken from the model"),
         ({"model": torch.nn.Linear(2, 2)}, TypeError, "transformers causal model, got Linear"),

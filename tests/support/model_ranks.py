@@ -1,5 +1,7 @@
 """The gradients that each of two ranks gets through a wrapped model."""
 
+import warnings
+
 import peft
 import torch
 from torch.distributed.fsdp import fully_shard
@@ -30,9 +32,16 @@ def fsdp(model, head=False):
     return fully_shard(model, reshard_after_forward=True)
 
 
-def checkpointed(model):
-    model.train().activation_checkpointing_enable()
-    return fsdp(model)
+def checkpointed(wrap, reentrant=False):
+    def apply(model):
+        model.train().activation_checkpointing_enable({"use_reentrant": reentrant})
+        return wrap(model)
+
+    return apply
+
+
+def with_sinks():
+    return tiny_model("gpt_oss", sliding_window=4)
 
 
 CASES = {
@@ -45,7 +54,9 @@ CASES = {
     "fsdp2, tied and capped": (lambda: tiny_model("gemma2"), fsdp),
     "fsdp2, head apart": (lambda: tiny_model("granite"), lambda model: fsdp(model, head=True)),
     "fsdp2, lora": (with_lora, fsdp),
-    "fsdp2, checkpointing": (tiny_model, checkpointed),
+    "fsdp2, checkpointing": (tiny_model, checkpointed(fsdp)),
+    "fsdp2, reentrant checkpointing, sinks": (with_sinks, checkpointed(fsdp, reentrant=True)),
+    "ddp, checkpointing, sinks": (with_sinks, checkpointed(DistributedDataParallel)),
 }
 
 
@@ -69,6 +80,7 @@ def rank_gradients(case, entry, rank):
 
 
 def main(rank, folder):
+    warnings.filterwarnings("error", "prompts run unshared")
     entries = ("score", "policy_loss")
     results = {(c, entry): rank_gradients(c, entry, rank) for c in CASES for entry in entries}
     torch.save(results, folder / f"{rank}.pt")

@@ -21,23 +21,60 @@ _COMMON = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_ROUTED = {**_EXPERTS, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "n_shared_experts": 1}
+_LATENT = {
+    **_ROUTED,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 8,
+    "q_lora_rank": 8,
+    "qk_rope_head_dim": 4,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 6,
+}
 # Caps and scales are strong enough that leaving one out shows.
 _FAMILY = {
     "cohere": {"logit_scale": 0.3},
     "cohere2": {"logit_scale": 0.3},
+    "deepseek_v2": _LATENT,
+    "deepseek_v3": _LATENT,
+    "ernie4_5": {"head_dim": 8},
+    "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16},
     "gemma": {"head_dim": 8},
     "gemma2": {"head_dim": 8, "final_logit_softcapping": 1.5, "attn_logit_softcapping": 0.5},
     "gemma3_text": {"head_dim": 8},
+    "glm": {"head_dim": 8},
+    "glm4": {"head_dim": 8},
+    "glm4_moe": _ROUTED,
+    "glm4_moe_lite": _LATENT,
+    "gpt_oss": {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
     "granite": {"logits_scaling": 4.0},
+    "minimax_m2": {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "ministral": {"head_dim": 8},
+    "ministral3": {"head_dim": 8},
     "mixtral": {"num_local_experts": 4},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "qwen2_moe": {**_EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 16},
     "qwen3": {"head_dim": 8},
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen3_moe": {**_EXPERTS, "num_experts": 4},
+    "seed_oss": {"head_dim": 8},
+}
+_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 28,
 }
 
 
 def tiny_model(family="llama", **overrides):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **{**_COMMON, **_FAMILY.get(family, {}), **overrides})
+    settings = {**_COMMON, **_FAMILY.get(family, {}), **overrides}
+    if family == "gemma3":
+        settings = {"text_config": {**settings, "head_dim": 8}, "vision_config": _VISION}
+    config = AutoConfig.for_model(family, **settings)
     model = AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():
         for parameter in model.parameters():  # fresh weights give flat attention and zero biases
@@ -81,11 +118,37 @@ def grouped_batch(prompts=(9, 5), answers=(4, 1, 3), seed=0):
     return ids * real, masks, groups, torch.randn(count, 1, generator=generator)
 
 
+def branching_batch(scale=1):
+    """Rows made of common parts, padded on both sides and with a hole, and their unique tokens.
+
+    They hold a start common to all but one, answers that begin alike, turns that extend each other,
+    equal rows and an empty one. Each has its own mask and advantage.
+    """
+    generator = torch.Generator().manual_seed(0)
+    sizes = {"s": 5, "p": 7, "q": 2, "a": 3, "b": 1, "c": 4, "l": 14, "x": 9}
+    parts = {}
+    for first, (name, size) in enumerate(sizes.items(), 4):
+        parts[name] = [first, *torch.randint(4, VOCAB, (size * scale - 1,), generator=generator)]
+    names = ["spac", "sql", "spa", "x", "spb", "spacql", "", "spab", "spb", "sqb"]
+    rows = [[int(token) for name in row for token in parts[name]] for row in names]
+    ids = torch.zeros(len(rows), max(map(len, rows)) + 4, dtype=torch.long)
+    for i, row in enumerate(rows):
+        ids[i, [j + i % 3 + (j > i) for j in range(len(row))]] = torch.tensor(row).long()
+    real = ids != 0
+    position, lengths = real.cumsum(1), real.sum(1, keepdim=True)
+    chosen = (torch.rand(ids.shape, generator=generator) < 0.6) | (position == lengths)
+    masks = {"attention_mask": real.long(), "loss_mask": real & chosen & (position > 1)}
+    unique = len({tuple(row[:n]) for row in rows for n in range(1, len(row))})
+    return ids, masks, unique, torch.randn(len(rows), 1, generator=generator)
+
+
 def own_scores(model, ids, attention_mask, loss_mask, temperature=1.0):
     """Log-probs and entropy from the model's own logits, one unpadded row at a time."""
     logprobs, entropy = torch.zeros(ids.shape), torch.zeros(ids.shape)
     for row, real in enumerate(attention_mask):
         columns = real.nonzero()[:, 0]
+        if not len(columns):
+            continue
         tokens = ids[row, columns]
         logits = model(input_ids=tokens[None]).logits[0, :-1].float()
         distribution = torch.log_softmax(logits / temperature, -1)

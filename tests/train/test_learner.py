@@ -354,10 +354,10 @@ def test_gradient_checkpointing_recomputes_with_prompts_shared_and_dropout_off(t
     assert_same_gradients(steps[0].gradients, first_gradients(path, [group(1, 0)], **keys))
 
 
-def test_rows_past_a_sliding_window_run_unshared_and_say_so(tmp_path):
+@pytest.mark.filterwarnings("error:prompts run unshared")
+def test_rows_past_a_sliding_window_share_their_prompt(tmp_path):
     model, groups = tiny_model("mistral", sliding_window=3), [group(1, 0)]
-    with pytest.warns(UserWarning, match="sliding window"):
-        ours = first_gradients(save_checkpoint(tmp_path, model), groups, name="rloo")
+    ours = first_gradients(save_checkpoint(tmp_path, model), groups, name="rloo")
     right, wrong = plain_scores(model, groups).logprobs.sum(1)
     assert_same_gradients(ours, gradients(model, (wrong - right) / 2))
 

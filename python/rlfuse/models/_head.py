@@ -5,6 +5,7 @@ the head and of the model, since DDP and FSDP2 hang their backward hooks on thos
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -13,14 +14,17 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from rlfuse.models._logit_transform import LogitTransform, fit_transform, make_probe
-from rlfuse.models._wrappers import output_layer, without_ddp
+from rlfuse.models._layers import output_layer
 from rlfuse.ops import Loss, TokenScores
 
 Result = TypeVar("Result", Loss, TokenScores)
 
-_transforms: WeakKeyDictionary[nn.Module, LogitTransform] = WeakKeyDictionary()
+_TINY = 2.0**-30  # any softcap is the identity here
+_HUGE = 2.0**40  # and has saturated here
+
+_transforms: "WeakKeyDictionary[nn.Module, LogitTransform]" = WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +40,49 @@ class OutputHead:
     def options(self) -> dict[str, Any]:
         """As the linear ops take them."""
         return {"bias": self.bias, "logit_scale": self.logit_scale, "softcap": self.softcap}
+
+
+@dataclasses.dataclass(frozen=True)
+class LogitTransform:
+    """`softcap * tanh(scale * x / softcap)`, or `scale * x` without a softcap.
+
+    Config keys can't be trusted for this: `logits_scaling` divides in Granite and multiplies in
+    HyperCLOVA X, and a new family may use any name. So the head hands the model a few rows of known
+    logits, and the scale and softcap are read off what comes back.
+    """
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def explains(self, probe: Tensor, seen: Tensor) -> bool:
+        expected = self.scale * probe
+        if self.softcap is not None:
+            expected = self.softcap * torch.tanh(expected / self.softcap)
+        return seen.shape == probe.shape and torch.allclose(
+            seen.to(probe), expected, rtol=1e-5, atol=0
+        )
+
+
+def _make_probe(weight: Tensor) -> Tensor:
+    """Return logits `[1, 3, V]` for a head's weight: a tiny row, a huge row and a realistic one."""
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    ramp = torch.linspace(-80, 100, len(weight), dtype=dtype, device=weight.device)
+    return torch.stack([torch.full_like(ramp, _TINY), torch.full_like(ramp, _HUGE), ramp])[None]
+
+
+def _fit_transform(probe: Tensor, seen: Tensor) -> LogitTransform | None:
+    """Return the scale and softcap that turn `probe` into `seen`, or None if there are none."""
+    if seen.shape != probe.shape:
+        return None
+    tiny, huge = seen[0, :2, 0].tolist()
+    scale = tiny / _TINY
+    if not (0 < scale < math.inf and huge > 0):
+        return None
+    transform = LogitTransform(
+        scale=1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale,
+        softcap=huge if huge < scale * _HUGE / 2 else None,
+    )
+    return transform if transform.explains(probe, seen) else None
 
 
 def forward_with_head(
@@ -54,7 +101,7 @@ def forward_with_head(
             _transforms[lm] = transform
             return result
         del result  # frees the activations
-        fitted = fit_transform(probe, seen)
+        fitted = _fit_transform(probe, seen)
         if fitted is None:
             break
         transform = fitted
@@ -87,19 +134,23 @@ def _forward(
     head_outputs: list[dict[str, Tensor]] = []
     probes: list[Tensor] = []
 
+    # Traced as part of a compiled model, these would tie its graph to each batch's shape.
+    @torch.compiler.disable
     def run_op(hidden: Tensor) -> dict[str, Tensor]:
         _check_whole(layer)
         results.append(
             op(hidden, OutputHead(layer.weight, layer.bias, transform.scale, transform.softcap))
         )
-        probes.append(make_probe(layer.weight))
+        probes.append(_make_probe(layer.weight))
         fields = vars(results[-1]).items()
         return {name: x for name, x in fields if isinstance(x, Tensor) and x.requires_grad}
 
+    @torch.compiler.disable
     def pass_probe_on(_module: nn.Module, _args: Any, output: dict[str, Tensor]) -> Tensor:
         head_outputs.append(output)
         return probes[-1].clone()
 
+    @torch.compiler.disable
     def return_result(_module: nn.Module, _args: Any, output: Any) -> dict[str, Tensor]:
         if len(head_outputs) != 1:
             raise ValueError(
@@ -113,7 +164,7 @@ def _forward(
         stack.enter_context(_replaced_forward(layer, run_op))
         # FSDP2's own hooks run before the first of these and after the second.
         stack.enter_context(layer.register_forward_hook(pass_probe_on))
-        stack.enter_context(without_ddp(model).register_forward_hook(return_result, prepend=True))
+        stack.enter_context(_without_ddp(model).register_forward_hook(return_result, prepend=True))
         differentiable = model(**inputs)
     # Popped, so that nothing the closures hold keeps the graph alive.
     head_outputs.clear()
@@ -144,3 +195,12 @@ def _check_whole(layer: nn.Linear) -> None:
             "inside the model's forward. Pass the outermost wrapper as the model, and leave the "
             "head out of tensor parallelism."
         )
+
+
+def _without_ddp(model: nn.Module) -> nn.Module:
+    """Return the module whose output DDP searches for the parameters that were used."""
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel):
+            inner: nn.Module = module.module
+            return inner
+    return model

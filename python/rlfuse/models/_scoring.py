@@ -1,19 +1,17 @@
 """`score` and `policy_loss`: check the batch, lay it out, and run a linear op as the head."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rlfuse.models._head import OutputHead, forward_with_head
-from rlfuse.models._layout import ModelInput, group_numbers, padded_layout, shared_layout, trim_rows
-from rlfuse.models._sharing import can_share, shared_attention
-from rlfuse.models._wrappers import causal_lm
+from rlfuse.models._attention import model_arguments
+from rlfuse.models._head import OutputHead, Result, forward_with_head
+from rlfuse.models._layers import causal_lm
+from rlfuse.models._sharing import can_share
+from rlfuse.models._tree import Groups, ModelInput, arrange
 from rlfuse.ops import Loss, TokenScores, linear_logprobs, linear_policy_loss
-
-Groups = Tensor | Sequence[Hashable] | int
-Result = TypeVar("Result", Loss, TokenScores)
 
 
 def score(
@@ -31,8 +29,9 @@ def score(
     """Return the log-prob that `model` gives each token of `input_ids`, `[B, T]`.
 
     Position t holds the score of token t. Padding (on either side), each row's first token and
-    positions outside `loss_mask` hold 0. With `groups` (an id per row, or the number of consecutive
-    rows in a group) the tokens with which all of a group's rows begin are computed once.
+    positions outside `loss_mask` hold 0. With `groups` (an id per row, the number of consecutive
+    rows in a group, or "auto" for one group of all rows) the tokens with which any rows of a group
+    begin alike are computed once.
 
     `sample_below`, `support` and `temperature` are those of `linear_logprobs`, with `input_ids` as
     the targets: position t has the set and the temperature with which token t was drawn.
@@ -92,6 +91,22 @@ def policy_loss(
     return run_head(model, input_ids, attention_mask, loss_mask, groups, op)
 
 
+def completion_mask(completion_ids: Tensor, eos_token_ids: int | Sequence[int] | Tensor) -> Tensor:
+    """Return a bool mask of `completion_ids` `[..., T]`, true up to and including the first EOS.
+
+    Comparing with the pad id instead would lose the end token wherever the two ids are equal, and
+    the model would never learn to stop.
+    """
+    if not isinstance(completion_ids, Tensor) or completion_ids.is_floating_point():
+        given = getattr(completion_ids, "dtype", type(completion_ids).__name__)
+        raise TypeError(f"completion_ids must be an integer tensor, got {given}")
+    if eos_token_ids is None:
+        raise TypeError("eos_token_ids must be a token id or a list of them, got None")
+    ends = torch.isin(completion_ids, torch.as_tensor(eos_token_ids, device=completion_ids.device))
+    earlier_ends = ends.cumsum(-1) - ends.long()
+    return earlier_ends == 0
+
+
 def run_head(
     model: nn.Module,
     input_ids: Tensor,
@@ -102,14 +117,13 @@ def run_head(
 ) -> Result:
     """Return `op(hidden, head, live)`, where `hidden[b, t]` predicts `input_ids[b, t]`."""
     lm = causal_lm(model)
-    layout, live = lay_out(model, input_ids, attention_mask, loss_mask, groups)
+    batch = lay_out(model, input_ids, attention_mask, loss_mask, groups)
 
     def head_op(hidden: Tensor, head: OutputHead) -> Result:
-        return op(layout.hidden_before_each_token(hidden), head, live)
+        return op(batch.hidden_before_each_token(hidden), head, batch.live)
 
-    with shared_attention(lm, layout) as extra_inputs:
-        inputs = {"input_ids": layout.input_ids, "use_cache": False, **extra_inputs}
-        return forward_with_head(model, lm, inputs, head_op)
+    with model_arguments(lm, batch) as arguments:
+        return forward_with_head(model, lm, arguments, head_op)
 
 
 def lay_out(
@@ -118,20 +132,12 @@ def lay_out(
     attention_mask: Tensor | None,
     loss_mask: Tensor | None,
     groups: Groups | None,
-) -> tuple[ModelInput, Tensor]:
-    """Return the tokens that `model` has to compute, and the positions that get a result."""
+) -> ModelInput:
+    """Return the tokens that `model` has to compute."""
     _check_ids(input_ids)
-    rows = trim_rows(
-        input_ids,
-        _as_bool("attention_mask", attention_mask, input_ids),
-        _as_bool("loss_mask", loss_mask, input_ids),
-    )
-    layout = None
-    if groups is not None:
-        numbers = group_numbers(groups, len(input_ids))
-        if can_share(model, causal_lm(model), longest_row=rows.tokens.shape[1]):
-            layout = shared_layout(rows, numbers)
-    return layout or padded_layout(rows), rows.live
+    real = _as_bool("attention_mask", attention_mask, input_ids)
+    wanted = _as_bool("loss_mask", loss_mask, input_ids)
+    return arrange(input_ids, real, wanted, groups, groups is not None and can_share(model))
 
 
 def _check_ids(input_ids: Tensor) -> None:

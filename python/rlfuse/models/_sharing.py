@@ -1,73 +1,137 @@
-"""Run a model on packed tokens in which each group's prompt appears once.
+"""Whether a model gives the same numbers on a tree of tokens as on its rows."""
 
-Only attention mixes tokens, so only attention has to know of the packing. It stays one forward call
-whatever the batch holds, which keeps DDP and FSDP2 ranks in step.
-"""
-
-import sys
+import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from rlfuse.models._layout import Block, ModelInput, Packing, take
+from rlfuse.models._layers import causal_lm, layers
 
-# Families in which tokens meet only in attention and positions come only from `position_ids`.
-# The tests compare each one's shared gradients with its own.
-FAMILIES = (
+# Families in which tokens meet only in causal attention and positions come only from
+# `position_ids`, by the layers whose mask has the config's `sliding_window`. A config's keys can't
+# tell: Llama ignores that one, and Mistral ignores `layer_types`. The tests compare each family's
+# shared gradients with its own.
+_NO_LAYER_SLIDES = (
+    "apertus",
+    "arcee",
     "cohere",
-    "cohere2",
+    "deepseek_v2",
+    "deepseek_v3",
+    "ernie4_5",
+    "ernie4_5_moe",
     "gemma",
-    "gemma2",
-    "gemma3_text",
+    "glm",
+    "glm4",
+    "glm4_moe",
+    "glm4_moe_lite",
     "gpt2",
     "gpt_neox",
     "granite",
+    "granitemoe",
     "llama",
-    "mistral",
-    "mixtral",
+    "minimax_m2",
+    "olmo",
     "olmo2",
+    "olmoe",
     "phi",
-    "phi3",
+    "seed_oss",
+)
+_EVERY_LAYER_SLIDES = ("ministral3", "mistral", "mixtral", "phi3", "qwen3_moe", "starcoder2")
+_LAYER_TYPES_SLIDE = (
+    "cohere2",
+    "exaone4",
+    "gemma2",
+    "gemma3",
+    "gemma3_text",
+    "gpt_oss",
+    "ministral",
+    "olmo3",
     "qwen2",
+    "qwen2_moe",
     "qwen3",
-    "qwen3_moe",
     "smollm3",
 )
-_IMPLEMENTATION = "rlfuse_shared_prompt"
+FAMILIES = (*_NO_LAYER_SLIDES, *_EVERY_LAYER_SLIDES, *_LAYER_TYPES_SLIDE)
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 _reported: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
-def can_share(model: nn.Module, lm: Any, longest_row: int) -> bool:
+def mask_window(config: Any, attention: Any) -> int | None:
+    """Return how many tokens a query of this attention module sees, itself included."""
+    slides = config.model_type in _EVERY_LAYER_SLIDES or (
+        config.model_type in _LAYER_TYPES_SLIDE
+        and config.layer_types[attention.layer_idx] == "sliding_attention"
+    )
+    return config.sliding_window if slides else None
+
+
+def is_flash(implementation: str) -> bool:
+    """Flash attention 2 or 3, from its own package or as a kernel from the hub."""
+    hub = r"kernels-community/(vllm-)?flash-attn[23](@.*)?"
+    return re.fullmatch(rf"flash_attention_[23]|{hub}", implementation) is not None
+
+
+def attention_layers(lm: Any) -> list[nn.Module]:
+    """Return the modules that call transformers' attention interface, or stand in for one."""
+    names = ("self_attn", "attn", "attention")
+    found = (layer._modules.get(name) for layer in layers(_text_model(lm)) for name in names)
+    # torch's checkpoint wrapper and torch.compile keep what they wrap under these names.
+    return [
+        getattr(module, "_checkpoint_wrapped_module", getattr(module, "_orig_mod", module))
+        for module in found
+        if module is not None
+    ]
+
+
+def _text_model(lm: Any) -> Any:
+    return getattr(lm.base_model, "language_model", lm.base_model)
+
+
+def can_share(model: nn.Module) -> bool:
     """Return whether sharing is exact. If not, say why, once per model and reason."""
-    reason = sharing_obstacle(model, lm, longest_row)
+    lm = causal_lm(model)
+    reason = sharing_obstacle(model, lm)
     if reason is not None and reason not in _reported.setdefault(lm, set()):
         _reported[lm].add(reason)
         warnings.warn(f"prompts run unshared, once per row, because {reason}", stacklevel=5)
     return reason is None
 
 
-def sharing_obstacle(model: nn.Module, lm: Any, longest_row: int) -> str | None:
-    config = lm.config
-    code = type(lm.base_model).forward.__module__
-    if config.model_type not in FAMILIES or not code.startswith("transformers.models."):
+def sharing_obstacle(model: nn.Module, lm: Any) -> str | None:
+    """Return why `model`, which is or wraps `lm`, has to run its rows unshared."""
+    from transformers.modeling_flash_attention_utils import flash_attn_supports_top_left_mask
+
+    config = lm.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
+    if kinds:
+        return f"{type(lm).__name__} has {' and '.join(sorted(kinds))} layers"
+    if not (lm.config.model_type in FAMILIES and config.model_type in FAMILIES):
         return f"sharing isn't known to be exact for {type(lm).__name__}"
-    if config._attn_implementation not in ("sdpa", "eager"):
-        return f"the attention is {config._attn_implementation}, not sdpa or eager"
-    window = getattr(config, "sliding_window", None)
-    if window and longest_row > window:
-        return f"rows are longer than the sliding window of {window} tokens"
+    attentions = attention_layers(lm)
+    for module in (lm.base_model, _text_model(lm), *layers(_text_model(lm)), *attentions):
+        if not type(module).forward.__module__.startswith("transformers."):
+            return f"sharing isn't known to be exact for the forward of {type(module).__name__}"
+    for module in attentions:
+        # With a device_map, accelerate wraps every module's forward.
+        if "forward" in vars(module) and "_hf_hook" not in vars(module):
+            return f"the forward of a {type(module).__name__} has been replaced"
+    implementation = str(config._attn_implementation)
+    if implementation not in ("sdpa", "eager"):
+        if not is_flash(implementation):
+            return f"the attention is {implementation}, not sdpa, eager or flash attention"
+        if flash_attn_supports_top_left_mask():
+            return "this device's flash attention aligns its causal mask with the first key"
+    if implementation == "eager" and getattr(config, "reorder_and_upcast_attn", False):
+        return "reorder_and_upcast_attn is on"
+    if getattr(config, "output_router_logits", False):
+        return "output_router_logits is on, and the router's auxiliary loss counts every row"
     for module in model.modules():
         if not all(map(_is_plain_lora, _adapters(module))):
             return "the model has an adapter other than plain LoRA"
-        if torch.is_grad_enabled() and _is_checkpointed(module):
-            return "gradient checkpointing is on"
         if module.training and _is_random(module):
             return "dropout is on (model.eval() turns it off)"
     return None
@@ -83,88 +147,10 @@ def _is_plain_lora(adapter: Any) -> bool:
     return adapter.peft_type == "LORA" and not getattr(adapter, "alora_invocation_tokens", None)
 
 
-def _is_checkpointed(module: nn.Module) -> bool:
-    by_transformers = module.training and vars(module).get("gradient_checkpointing", False)
-    return by_transformers or "_checkpoint_wrapped_module" in module._modules
-
-
 def _is_random(module: nn.Module) -> bool:
     if isinstance(module, nn.Dropout):
         return module.p > 0
     return any(
-        isinstance(rate, float) and rate > 0 and ("dropout" in name or "jitter" in name)
+        type(rate) in (float, int) and rate > 0 and re.search("dropout|jitter|noise", name)
         for name, rate in vars(module).items()
     )
-
-
-@contextmanager
-def shared_attention(lm: Any, layout: ModelInput) -> Iterator[dict[str, Any]]:
-    """Have `lm` attend as `layout` says, when its forward is given the yielded arguments."""
-    if layout.packing is None:
-        yield {}
-        return
-    from transformers import AttentionInterface
-
-    AttentionInterface.register(_IMPLEMENTATION, _dispatch)
-    eager = lm.config._attn_implementation == "eager"
-    attend = partial(_attend, layout.packing, eager, torch.is_grad_enabled())
-    with attending(lm.config, _IMPLEMENTATION):
-        yield {"position_ids": layout.packing.position_ids, "rlfuse_attend": attend}
-
-
-@contextmanager
-def attending(config: Any, implementation: str) -> Iterator[None]:
-    original = config._attn_implementation
-    if original == implementation:  # Setting it would also overwrite the sub-models' choices.
-        yield
-        return
-    config._attn_implementation = implementation
-    try:
-        yield
-    finally:
-        config._attn_implementation = original
-
-
-def _dispatch(*args: Any, rlfuse_attend: Callable[..., Any], **options: Any) -> Any:
-    return rlfuse_attend(*args, **options)
-
-
-def _attend(
-    packing: Packing,
-    eager: bool,
-    needs_grad: bool,
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    """A transformers attention function: `[1, heads, N, D]` in, `[1, N, heads, D]` out."""
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-    if needs_grad and not torch.is_grad_enabled():
-        # Backward would replay this layer after the model has its own attention back.
-        raise ValueError("groups can't be used with this kind of gradient checkpointing")
-    attention = sdpa_attention_forward
-    if eager:
-        attention = sys.modules[type(module).__module__].eager_attention_forward
-
-    def rows(states: Tensor, index: Tensor) -> Tensor:
-        return take(states[0].transpose(0, 1), index).transpose(1, 2)
-
-    outputs = []
-    for block in packing.blocks:
-        mask = _additive_mask(block, query.dtype) if eager else block.visible
-        states = rows(query, block.queries), rows(key, block.keys), rows(value, block.keys)
-        output, _ = attention(module, *states, mask, **options)
-        outputs.append(output.flatten(0, 1))
-    return take(torch.cat(outputs), packing.order)[None], None
-
-
-def _additive_mask(block: Block, dtype: torch.dtype) -> Tensor:
-    visible = block.visible
-    if visible is None:
-        width = block.keys.shape[1]
-        visible = block.keys.new_ones(1, 1, width, width, dtype=torch.bool).tril()
-    return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlfuse.models._scoring import Groups, lay_out
-from rlfuse.models._sharing import shared_attention
-from rlfuse.models._wrappers import output_layer
+from rlfuse.models._attention import model_arguments
+from rlfuse.models._layers import output_layer
+from rlfuse.models._scoring import lay_out
+from rlfuse.models._tree import Groups
 
 
 class ValueModel(nn.Module):
@@ -23,9 +24,9 @@ class ValueModel(nn.Module):
 
     def forward(self, input_ids: Tensor, loss_mask: Tensor, groups: Groups) -> Tensor:
         """Return the value of the state in which each token was chosen, `[B, T]`."""
-        layout, live = lay_out(self, input_ids, None, loss_mask, groups)
-        with shared_attention(self.body, layout) as extra_inputs:
-            hidden = self.body(input_ids=layout.input_ids, use_cache=False, **extra_inputs)[0]
+        batch = lay_out(self, input_ids, None, loss_mask, groups)
+        with model_arguments(self.body, batch) as arguments:
+            hidden = self.body(**arguments)[0]
         # Not a matmul, which autocast would round to bf16.
         values = (hidden.float() * self.weight.float()).sum(-1, keepdim=True) + self.bias.float()
-        return torch.where(live, layout.hidden_before_each_token(values)[..., 0], 0)
+        return torch.where(batch.live, batch.hidden_before_each_token(values)[..., 0], 0)

@@ -94,7 +94,7 @@ class Completions:
     def _run(self, model: nn.Module, op: Callable[[Tensor, OutputHead, Tensor], Result]) -> Result:
         """Equal prompts are computed once where that is exact. The user didn't ask: no warning."""
         start, groups = self._start, None
-        if sharing_obstacle(model, causal_lm(model), self.input_ids.shape[1]) is None:
+        if sharing_obstacle(model, causal_lm(model)) is None:
             groups = self.input_ids[:, :start].unique(dim=0, return_inverse=True)[1]
 
         def on_completions(hidden: Tensor, head: OutputHead, live: Tensor) -> Result:
