@@ -5,6 +5,7 @@ import re
 import signal
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -17,8 +18,13 @@ from support.runs import metrics_of
 
 @pytest.fixture(scope="module", autouse=True)
 def ray():
-    with ray_cluster():
-        yield
+    finder = "ray._private.runtime_env.uv_runtime_env_hook._get_uv_run_cmdline"
+    with patch(finder, return_value=None) as look_for_uv, ray_cluster():
+        yield look_for_uv
+
+
+def test_our_ray_does_not_rebuild_the_environment_of_uv_run(ray):
+    ray.assert_not_called()
 
 
 def test_the_manuals_algorithm_runs(capsys):

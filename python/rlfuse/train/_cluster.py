@@ -38,7 +38,14 @@ def ray_cluster(num_gpus: int | None = None) -> Iterator[None]:
         else:
             # Ray makes its workers so nice that any other busy process all but stops them.
             environment = {"RAY_worker_niceness": "0", **os.environ}
-            with patch.dict(os.environ, environment), loopback_only():
+            # Under `uv run` it would upload this folder and build the environment again for them.
+            uv = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+            rebuild = environment.setdefault(uv, "0").lower() in ("1", "true")
+            with (
+                patch.dict(os.environ, environment),
+                patch(f"ray._private.ray_constants.{uv}", rebuild),  # it was read at import
+                loopback_only(),
+            ):
                 ray.init(
                     address="local",
                     include_dashboard=False,
