@@ -1,5 +1,6 @@
 """What released versions stored must keep opening. Never regenerate these files: add new ones."""
 
+import asyncio
 import json
 import shutil
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 
-from rlfuse.agents import RL
+from rlfuse.agents import RL, Store, TrajectoryAdapter
 from rlfuse.config import TrainSection, read_settings
 from rlfuse.control import create_sac_trainer, load_policy
 from rlfuse.train import fit
@@ -60,3 +61,27 @@ def test_a_policy_and_a_trainer_act_as_they_did():
     trainer.load("trainer.pt")
     assert trainer.act([1.0, 0.0, 0.5], greedy=True) == pytest.approx(expected["trainer"], abs=1e-5)
     assert trainer.get_training_stats()["experiences"] == 8
+
+
+def test_an_agents_store_opens_whole():
+    """Its trainer was killed in the last rollout but one. `expected.json` is what it read then."""
+
+    async def read(store):
+        records, trajectories = [], []
+        for rollout in await store.query_rollouts():
+            spans = await store.query_spans(rollout.rollout_id)
+            attempts = await store.query_attempts(rollout.rollout_id)
+            records.append([rollout, attempts, spans, await store.get_resources(rollout)])
+            trajectories.append(TrajectoryAdapter().adapt(rollout, spans))
+        return json.loads(json.dumps(records, default=vars)), trajectories
+
+    with Store("agents/store.db") as store:
+        (*ended, running, waiting), (solved, *_) = asyncio.run(read(store))
+        retried = asyncio.run(store.dequeue_rollout())
+    *were_ended, was_running, was_waiting = json.loads(Path("agents/expected.json").read_text())
+    assert (ended, waiting, running[2:]) == (were_ended, was_waiting, was_running[2:])
+    assert (was_running[0]["status"], running[0]["status"]) == ("running", "requeuing")
+    assert (retried.input, retried.attempt.sequence_id) == (was_running[0]["input"], 2)
+    [segment] = solved.segments
+    assert (solved.reward, solved.text, segment.tokens) == (1, "4", (1, 5, 7, 2, 6, 9, 2))
+    assert segment.logprobs == (0, 0, -0.5, -0.25, 0, -0.5, -0.25)

@@ -1,6 +1,7 @@
 """Agents of every shape, and their faults, on the real workers without Ray."""
 
 import asyncio
+import multiprocessing
 import os
 import signal
 import sqlite3
@@ -27,6 +28,7 @@ from rlfuse.agents import (
     emit_reward,
     reward,
 )
+from rlfuse.agents._algorithms._base import block_on
 from support.agents import (
     ask,
     is_gone,
@@ -273,6 +275,45 @@ def test_an_algorithms_error_stops_the_agents_and_their_rollouts_wait_in_the_sto
     assert is_gone(int((tmp_path / "pid").read_text()))
     [done] = Trainer(algorithm=finishing, store=tmp_path / "kept.db").fit(lambda task, _: task)
     assert (done.status, done.attempt.sequence_id) == ("succeeded", 2)
+
+
+def test_what_a_killed_trainer_was_running_is_queued_again(tmp_path, monkeypatch):
+    path = tmp_path / "kept.db"
+
+    def agent(task, resources):
+        (tmp_path / "pid").write_text(str(os.getpid()))
+        time.sleep(600)
+
+    def statuses():
+        with Store(path) as store:
+            return [one.status for one in block_on(store.query_rollouts())]
+
+    @algo
+    async def finishing(*, store):
+        ids = [one.rollout_id for one in await store.query_rollouts()]
+        return await store.wait_for_rollouts(rollout_ids=ids[1:], timeout=300)
+
+    with Store(path) as store:  # the first is a runner's of the user's own
+        block_on(store.enqueue_rollout(0, config=RolloutConfig(timeout_seconds=1e6)))
+        block_on(store.dequeue_rollout())
+    killed = multiprocessing.get_context("fork").Process(
+        target=Trainer(store=path).fit, args=(agent, [1, 2])
+    )
+    killed.start()
+    try:
+        pid = wait_until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
+        wait_until(lambda: len(statuses()) == 3)
+        assert statuses() == ["preparing", "running", "queuing"]
+    finally:
+        killed.kill()
+    wait_until(lambda: is_gone(int(pid)))
+    killed.join()
+
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 3600)  # past its time limit
+    assert statuses() == ["preparing", "requeuing", "queuing"]
+    done = Trainer(algorithm=finishing, store=path).fit(lambda task, _: task)
+    assert [one.status for one in done] == ["succeeded"] * 2
+    assert [one.attempt.sequence_id for one in done] == [2, 1]
 
 
 def test_the_algorithm_hears_when_results_cannot_be_stored(monkeypatch):

@@ -55,6 +55,8 @@ COMMIT;
 """
 # An agent isn't to blame when its worker is lost, but one that keeps taking it down must end.
 _SPARE_ATTEMPTS = 2
+# The ids of attempts that a `Trainer` doesn't run begin so. They may outlast any open store.
+_EXTERNAL = "at-external"
 
 
 def connect(path: Path) -> Connection:
@@ -206,21 +208,21 @@ def load_if_active(db: Connection, rollout_id: str, attempt_id: str) -> Rollout 
     return None
 
 
-def start_next(db: Connection) -> Rollout | None:
+def start_next(db: Connection, *, external: bool) -> Rollout | None:
     """Give the oldest waiting rollout an attempt. Retries go first."""
     for status in ("requeuing", "queuing"):
         row = db.execute(
             "SELECT rollout_id FROM rollouts WHERE status = ? ORDER BY position LIMIT 1", (status,)
         ).fetchone()
         if row is not None:
-            return _start(db, load(db, row[0]))
+            return _start(db, load(db, row[0]), new_id(_EXTERNAL if external else "at"))
     return None
 
 
-def _start(db: Connection, rollout: Rollout) -> Rollout:
+def _start(db: Connection, rollout: Rollout, attempt_id: str) -> Rollout:
     now = time.time()
     attempt = Attempt(
-        attempt_id=new_id("at"),
+        attempt_id=attempt_id,
         rollout_id=rollout.rollout_id,
         sequence_id=rollout.attempt.sequence_id + 1 if rollout.attempt else 1,
         status="preparing",
@@ -272,6 +274,12 @@ def expire(db: Connection) -> None:
             finish(db, rollout, "unresponsive", f"no sign of life for unresponsive_seconds={gap}")
         else:
             finish(db, rollout, "timeout", f"still running after timeout_seconds={limit}")
+
+
+def run_by_trainers(db: Connection) -> list[str]:
+    """Return the ids of the rollouts whose active attempt a `Trainer` started."""
+    active = db.execute("SELECT rollout_id, attempt_id FROM attempts WHERE deadline IS NOT NULL")
+    return [rollout for rollout, attempt in active if not attempt.startswith(_EXTERNAL)]
 
 
 def _ended(rollout: Rollout, status: str, error: str | None) -> Attempt:

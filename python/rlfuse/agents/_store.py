@@ -1,13 +1,14 @@
 """The queue and the history that algorithms and agents share."""
 
 import asyncio
+import fcntl
 import math
 import os
 import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from sqlite3 import Connection
@@ -44,7 +45,7 @@ class Store:
     """Rollouts, attempts, spans and resources in a SQLite file, which is made if it is absent.
 
     A call that has returned is committed. Threads, event loops and processes on one machine may
-    share a store.
+    share a store. Opening it queues again the rollouts that a killed `Trainer` was running.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -55,6 +56,8 @@ class Store:
         self._keys: dict[tuple[str, str | None], str | None] = {}
         self._temporary = False  # nobody will read its history
         self._failure: BaseException | None = None  # why nothing takes from the queue any more
+        self._trainers_lock = Path(f"{self.path.resolve()}-lock")
+        self._requeue_abandoned()
 
     def close(self) -> None:
         with self._lock:
@@ -118,7 +121,7 @@ class Store:
     async def dequeue_rollout(self) -> Rollout | None:
         """Start an attempt at the next waiting rollout, if there is one."""
         with self._transaction() as db:
-            return _database.start_next(db)
+            return _database.start_next(db, external=True)
 
     async def cancel_rollout(self, rollout_id: str) -> Rollout:
         """End a rollout, unless it has finished. A `Trainer` stops its agent."""
@@ -214,10 +217,35 @@ class Store:
             ).fetchall()
         return [_database.span_from(row) for row in rows]
 
+    @contextmanager
+    def _in_use_by_trainer(self) -> Iterator[None]:
+        """The kernel frees the lock however the process ends."""
+        self._requeue_abandoned()
+        with self._trainers_lock.open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            try:
+                yield
+            finally:
+                fcntl.flock(lock, fcntl.LOCK_UN)  # closing wouldn't, while a fork lives
+
+    def _requeue_abandoned(self) -> None:
+        """Not in `_transaction`, which would first fail them for the time that has passed."""
+        with self._lock:
+            if not _database.run_by_trainers(self._db):
+                return
+            with self._trainers_lock.open("a") as lock, suppress(BlockingIOError), self._db as db:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises if a trainer lives
+                db.execute("BEGIN IMMEDIATE")
+                for one in _database.run_by_trainers(db):
+                    rollout = _database.load(db, one)
+                    _database.finish(
+                        db, rollout, "failed", "its trainer was killed", blameless=True
+                    )
+
     def _begin_next(self) -> Rollout | None:
         """`dequeue_rollout` and a first heartbeat, as one change."""
         with self._transaction() as db:
-            rollout = _database.start_next(db)
+            rollout = _database.start_next(db, external=False)
             return rollout and _database.heartbeat(db, rollout)
 
     def _active(self, rollout_id: str, attempt_id: str) -> Rollout | None:

@@ -105,6 +105,7 @@ class Trainer:
                 store = stack.enter_context(Store(Path(folder, "store.db")))
                 store._temporary = True
             store._default_config = self._rollout_config
+            stack.enter_context(store._in_use_by_trainer())
             yield store
 
     @contextmanager
