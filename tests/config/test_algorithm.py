@@ -68,6 +68,7 @@ def test_a_saved_config_runs_under_the_other_released_name(before, after):
         ("target_kl=0.1", "target_kl needs algorithm.epochs"),
         ("num_generations=1", "num_generations must be at least 2"),
         ("name=gspo dual_clip=3", "dual_clip isn't an option of the objective gspo"),
+        ("keep_reference=true", "keep_reference needs algorithm.objective=file.py"),
         ("dual_clip=0.5", "dual_clip must be"),
         ("objective=pop", "objective must be ppo, gspo, .* or file.py:name"),
         ("objective=dro", "objective_kwargs don't suit dro: missing .* 'beta'"),

@@ -49,6 +49,22 @@ def assert_agrees(options, inputs):
     )
 
 
+def test_a_subclass_acts_as_the_same_subclass_of_ligers():
+    def subclass(base):
+        class Scheduled(base):
+            def forward(self, advantages, **inputs):
+                self.beta, self.epsilon_high, self.loss_type = 0.3 * self.chunk_size, 0.05, "bnpo"
+                return super().forward(advantages=-advantages, **inputs)
+
+        return Scheduled
+
+    classes = LigerFusedLinearGRPOLoss, Original
+    assert_same(*(run(subclass(cls), {}, make_inputs()) for cls in classes))
+    assert vars(Original()).items() <= vars(LigerFusedLinearGRPOLoss()).items()
+    # Any other method of Liger's would be one that a subclass could override in vain.
+    assert {name for name, x in vars(Original).items() if callable(x)} == {"__init__", "forward"}
+
+
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_loss_metrics_and_gradients_agree(kind):
     inputs, weights = make_inputs(padded=kind["loss_type"] != "luspo"), token_batch().weights

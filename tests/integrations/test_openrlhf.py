@@ -56,6 +56,23 @@ def test_outputs_and_gradient_agree(original, kind, correction):
             assert_same(ours, theirs, options)
 
 
+def test_a_subclass_acts_as_the_same_subclass_of_openrlhfs(original):
+    def subclass(base):
+        class Scheduled(base):
+            def forward(self, logprobs, old, advantages, mask):
+                self.clip_eps_high, self.dual_clip, self.token_level_loss = 0.05, 1.1, False
+                return super().forward(logprobs, old, -advantages, mask)
+
+        return Scheduled()
+
+    b = token_batch()
+    args = b.logprobs, b.old, b.token_advantages, b.mask
+    assert_same(*(run(subclass(cls), *args) for cls in (PolicyLoss, original)))
+    assert vars(original()).items() <= vars(PolicyLoss()).items()
+    # Any other method of OpenRLHF's would be one that a subclass could override in vain.
+    assert {name for name, x in vars(original).items() if callable(x)} == {"__init__", "forward"}
+
+
 def test_no_mask(original):
     b = token_batch()
     args = b.logprobs, b.old, b.token_advantages

@@ -343,3 +343,30 @@ def test_completion_mask_keeps_the_end_token_when_it_is_also_the_pad():
 def test_completion_mask_ends_at_any_of_the_ids():
     ids = torch.tensor([[5, 3, 6, 2], [2, 5, 5, 5], [5, 6, 7, 8]])
     assert completion_mask(ids, [2, 3]).tolist() == [[1, 1, 0, 0], [1, 0, 0, 0], [1, 1, 1, 1]]
+
+
+def test_an_objectives_inputs_are_aligned_with_the_ids_and_may_come_from_inference_mode():
+    model = tiny_model()
+    ids, masks, groups, _ = grouped_batch()
+    logprobs, entropy = own_scores(model, ids, **masks)
+    live, by_row, ref = logprobs != 0, torch.randn(len(ids)), -torch.rand(ids.shape)
+    losses = by_row[:, None] * entropy * logprobs + (logprobs - ref) ** 2 * (ids % 3)
+    with torch.inference_mode():
+        ids, by_row, ref = ids.clone(), by_row.clone(), ref.clone()
+        options = {name: mask.clone() for name, mask in masks.items()} | {"groups": groups}
+
+    def objective(t):
+        pull = (t.logprobs - t.ref_logprobs) ** 2 * t.extra("kind")
+        return t.extra("row") * t.entropy * t.logprobs + pull, {"ref": t.ref_logprobs}
+
+    own = {"objective": objective, "ref_logprobs": ref, "extras": {"row": by_row, "kind": ids % 3}}
+    out = policy_loss(model, ids, None, by_row, **own, **options)
+    assert_same_gradients(gradients(model, out.loss), gradients(model, losses[live].mean()))
+    torch.testing.assert_close(out.metrics["ref"], ref[live].mean())
+
+    clip, old = torch.rand(ids.shape) / 4, logprobs.detach() - 0.1
+    out = policy_loss(
+        model, ids, old, by_row.abs(), objective=rlfuse.PPO(clip_high=clip), **options
+    )
+    clipped = (clip < torch.tensor(0.1).expm1())[live].float().mean()
+    torch.testing.assert_close(out.metrics["clip_fraction"], clipped)

@@ -97,6 +97,27 @@ def test_inference_mode(backend, name):
         assert_identical(function(leaf.clone()), expected)
 
 
+@pytest.mark.parametrize("name", OPS)
+def test_constants_may_come_from_inference_mode(name):
+    torch.manual_seed(0)
+    expected = run(*call(name))
+    torch.manual_seed(0)
+    with torch.inference_mode():
+        function, leaf = call(name)
+    assert_identical(run(function, leaf.clone()), expected)
+
+
+def test_a_constant_from_inference_mode_may_change_before_backward():
+    logits, ref = torch.randn(3, 9, requires_grad=True), torch.randn(3, 9)
+    expected = torch.autograd.grad(rlfuse.full_kl(logits, ref).sum(), logits)
+    with torch.inference_mode():
+        buffer = ref.clone()
+    kl = rlfuse.full_kl(logits, buffer).sum()
+    with torch.inference_mode():
+        buffer.zero_()
+    assert_identical(torch.autograd.grad(kl, logits), expected)
+
+
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(backend, name, reentrant):

@@ -13,6 +13,10 @@ def custom(t):
     return -t.advantages * t.sequence_mean(t.ratio)
 
 
+def reads_more(t):
+    return custom(t) * t.extra("weights") + t.ref_logprobs * t.ratio, {"ratio": t.ratio}
+
+
 def packed(x, b, **options):
     flat = [y.flatten() for y in (x, b.old, b.advantages, b.mask)]
     bounds = torch.arange(x.shape[0] + 1) * x.shape[1]
@@ -59,7 +63,16 @@ TOKEN_OPS = {
     "custom": lambda x, h: flatten(
         rlfuse.policy_loss(x, h.tokens.old, h.tokens.rewards, objective=custom)
     ),
-    "packed custom": lambda x, h: packed(x, h.tokens, objective=custom),
+    "packed custom": lambda x, h: packed(
+        x,
+        h.tokens,
+        objective=reads_more,
+        ref_logprobs=h.tokens.ref.flatten(),
+        extras={"weights": h.tokens.weights[:, :1]},
+    ),
+    "tensor clips": lambda x, h: packed(
+        x, h.tokens, objective=rlfuse.PPO(clip_high=h.tokens.weights[:, :1] / 4)
+    ),
     "token_kl": lambda x, h: [rlfuse.token_kl(x, h.tokens.ref, h.tokens.mask)],
     "value_loss": lambda x, h: flatten(
         rlfuse.value_loss(x, h.tokens.ref, old_values=h.tokens.old, clip=0.2)

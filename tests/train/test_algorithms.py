@@ -27,6 +27,13 @@ OWN_CODE = """
 def drifting(t, weight):
     return -t.advantages * t.ratio + weight * t.sequence_mean(t.logprobs) ** 2
 
+def curious(t):
+    pull = t.logprobs.sub(t.ref_logprobs) ** 2
+    return pull - t.extra("reward") * t.entropy * t.logprobs, {"pull": pull}
+
+def dividing(t):
+    return 1 / 0
+
 def above_least(rewards, groups):
     assert rewards.isfinite().all()
     return [reward - rewards[groups == group].min() for reward, group in zip(rewards, groups)]
@@ -285,6 +292,36 @@ def test_a_users_objective_and_advantage_are_followed(checkpoint, own_code, batc
             loss += (0.1 * row[live].mean() ** 2 - (reward - least) * row[live]).sum()
     expected = gradients(model, loss / now.sampled.sum())
     assert_same_gradients(steps[0].gradients, {name: g.float() for name, g in expected.items()})
+
+
+@pytest.mark.parametrize("batch", [single_turns, episodes])
+def test_a_users_objective_reads_more_and_its_metrics_are_logged(checkpoint, own_code, batch):
+    own = {"objective": f"{own_code}:curious", "keep_reference": True}
+    ours = learner_of(checkpoint, lr=1e-2, epochs=2, micro_batch_rows=2, **own)
+    steps, groups = watch_steps(ours._policy), batch()
+    metrics = ours.update(groups).metrics
+
+    first, pulls = plain_scores(FIRST, groups).logprobs.detach(), []
+    for step in steps:
+        model = model_with(step.weights)
+        now = plain_scores(model, groups)
+        pull = (now.logprobs - first) ** 2
+        losses = pull - now.rewards.nan_to_num()[:, None] * now.entropy * now.logprobs
+        expected = gradients(model, losses[now.live].sum() / now.sampled.sum())
+        assert_same_gradients(step.gradients, {name: g.float() for name, g in expected.items()})
+        pulls.append(pull[now.live].mean().item())
+    assert metrics["objective/pull"] == pytest.approx(sum(pulls) / 2, rel=1e-3)
+    assert metrics["objective/pull"] > 1e-4
+    assert "clip_fraction" not in metrics
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("curious", "needs algorithm.keep_reference=true"), ("dividing", "ZeroDivision.*own.py")],
+)
+def test_a_users_objective_that_goes_wrong_is_named(checkpoint, own_code, name, message):
+    with pytest.raises(ValueError, match=f"own.py:{name} failed: .*{message}"):
+        learner_of(checkpoint, objective=f"{own_code}:{name}").update([group(1, 0)])
 
 
 @pytest.mark.parametrize(

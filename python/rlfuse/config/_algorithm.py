@@ -106,6 +106,9 @@ class AlgorithmSection:
         None, "the loss of a token", one_of(*OBJECTIVES, own="name"), shown=_OWN
     )
     objective_kwargs: dict[str, Any] = key({}, "its options other than the clips")
+    keep_reference: bool = key(
+        False, "give your own objective the first policy's `ref_logprobs`, as `kl_coef` also does"
+    )
     advantage: str | None = key(
         None,
         "how rewards become advantages; `gae` trains a critic",
@@ -242,6 +245,8 @@ class AlgorithmSection:
             refuse(self, _ADPO_KEYS, f"needs algorithm.name=adpo, got {self.name!r}")
         unused = (name for name in CLIPS if name not in option_defaults(self.objective))
         refuse(self, unused, f"isn't an option of the objective {self.objective}")
+        if not is_spec(self.objective or ""):
+            refuse(self, ["keep_reference"], "needs algorithm.objective=file.py:name")
         if self.advantage != "gae":
             critics = ("gamma", "lam", "whiten_advantages", "value_clip", "critic_lr")
             refuse(self, critics, "needs a critic: algorithm.name=ppo or algorithm.advantage=gae")

@@ -66,7 +66,7 @@ class LigerFusedLinearGRPOLoss(nn.Module):
         self.sapo_temperature_neg = sapo_temperature_neg
         self.vespo_k_pos, self.vespo_lambda_pos = vespo_k_pos, vespo_lambda_pos
         self.vespo_k_neg, self.vespo_lambda_neg = vespo_k_neg, vespo_lambda_neg
-        self.sample_below = sample_below
+        self.compiled, self.chunk_size, self.sample_below = compiled, chunk_size, sample_below
         self._describe()
 
     def forward(

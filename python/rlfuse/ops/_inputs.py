@@ -226,7 +226,18 @@ class Layout:
         return None if x is None else self.per_token(name, x)
 
     def per_token_or_sequence(self, name: str, x: object) -> Tensor:
-        x = constant(name, x, self._like)
+        return self._by_token_or_sequence(name, constant(name, x, self._like))
+
+    def operand(self, name: str, x: object) -> Tensor:
+        """Any real tensor, with its gradient: per token, per sequence, or 0-d for all tokens."""
+        x = tensor(name, x)
+        if x.is_complex():
+            raise TypeError(f"{name} must be real, got {x.dtype}")
+        if x.dim() == 0:
+            return x.to(self._like.device, non_blocking=x.is_cpu).reshape(1, 1)
+        return self._by_token_or_sequence(name, tensor(name, x, self._like))
+
+    def _by_token_or_sequence(self, name: str, x: Tensor) -> Tensor:
         if x.shape == self._like.shape:
             return self.to_2d(x)
         if x.shape == (self.count, 1):

@@ -88,6 +88,11 @@ def define(
             output = forward(*inputs)
             setup(ctx, inputs, output)
             ctx.eager = True
+            if any(ctx.needs_input_grad) and not torch.is_inference_mode_enabled():
+                # Autograd can't save these, as it could not tell if they were changed later.
+                ctx.to_save = tuple(
+                    x.clone() if x is not None and x.is_inference() else x for x in ctx.to_save
+                )
             return output
 
         registered.register_autograd(differentiate, setup_context=setup)

@@ -2,13 +2,7 @@
 
 from torch import Tensor
 
-from rlfuse.ops import (
-    _adpo,
-    _linear_logprobs,
-    _linear_policy_loss,
-    _policy_loss,
-    _token_loss,
-)
+from rlfuse.ops import _adpo, _linear_logprobs, _linear_policy_loss, _policy_loss
 from rlfuse.ops._adpo import ADPO
 from rlfuse.ops._inputs import GroupIds
 from rlfuse.ops._objectives import Reinforce
@@ -68,9 +62,10 @@ def linear_adpo_loss(
 
     # On-policy, neither the loss nor its derivative depends on the log-probs' values.
     advantages, result = _adpo.linearize(layout.lead, call)
-    inputs = _policy_loss.policy_inputs(layout, None, layout.restore(advantages), None, None, None)
-    surrogate = _token_loss.describe(inputs, _REINFORCE._code(), None, "token-mean", 1.0)
-    fused = _linear_policy_loss.evaluate(head, layout, surrogate, _REINFORCE, 0.0)
+    surrogate = _policy_loss.describe(
+        layout, None, layout.restore(advantages), objective=_REINFORCE, denominator=1.0
+    )
+    fused = _linear_policy_loss.evaluate(head, layout, surrogate, 0.0)
     loss = result.loss + (fused.loss - fused.loss.detach())
     metrics = {**result.metrics, "loss": loss.detach().clone()}
     return Loss(loss=loss, metrics=metrics, logprobs=fused.logprobs, entropy=fused.entropy)

@@ -1,6 +1,6 @@
 """The policy loss from hidden states, without the full logits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ from rlfuse.ops._head import Head, HeadOptions, allocate_gradients
 from rlfuse.ops._inputs import Layout
 from rlfuse.ops._linear_logprobs import HeadInputs
 from rlfuse.ops._objectives import KLPenalty, Objective
+from rlfuse.ops._policy_loss import PolicyCall
 from rlfuse.ops._results import Loss
 from rlfuse.ops._support import Support
 from rlfuse.ops._token_logprobs import allocate_scores
@@ -60,6 +61,7 @@ def linear_policy_loss(
     cu_seqlens: Tensor | None = None,
     sample_below: float | None = None,
     support: Support | None = None,
+    extras: Mapping[str, Tensor] | None = None,
 ) -> Loss:
     """`policy_loss` of `linear_logprobs`, less `entropy_coef` times the entropy.
 
@@ -85,12 +87,19 @@ def linear_policy_loss(
     if reduction == "none":
         raise ValueError("reduction must not be 'none' here: use linear_logprobs and policy_loss")
     layout = target_layout(head, cu_seqlens)
-    inputs = _policy_loss.policy_inputs(
-        layout, old_logprobs, advantages, ref_logprobs, kl, token_weights
+    call = _policy_loss.describe(
+        layout,
+        old_logprobs,
+        advantages,
+        objective=objective,
+        ref_logprobs=ref_logprobs,
+        kl=kl,
+        token_weights=token_weights,
+        reduction=reduction,
+        denominator=denominator,
+        extras=extras,
     )
-    code = _policy_loss.objective_code(objective)
-    call = _token_loss.describe(inputs, code, kl, reduction, denominator)
-    return evaluate(head, layout, call, objective, entropy_coef)
+    return evaluate(head, layout, call, entropy_coef)
 
 
 def target_layout(head: HeadInputs, cu_seqlens: Tensor | None) -> Layout:
@@ -99,14 +108,8 @@ def target_layout(head: HeadInputs, cu_seqlens: Tensor | None) -> Layout:
     return Layout("targets", like.expand(head.targets.shape), head.mask, cu_seqlens)
 
 
-def evaluate(
-    head: HeadInputs,
-    layout: Layout,
-    call: TokenLoss,
-    objective: Objective | CustomObjective,
-    entropy_coef: float,
-) -> Loss:
-    sequences = layout.sequences()
+def evaluate(head: HeadInputs, layout: Layout, policy: PolicyCall, entropy_coef: float) -> Loss:
+    call, objective, sequences = policy.kernel, policy.objective, layout.sequences()
     shares, scale = token_shares(sequences, call.formula.reduction, call.denominator)
     wanted = [_library.wants_grad(x) for x in (head.hidden, head.weight, head.bias)]
     on_policy = call.inputs.old is None
@@ -122,6 +125,7 @@ def evaluate(
             head.uniforms,
             head.threshold,
             *operands,
+            None if call.parameters is None else call.parameters.flatten(1),
             shares.flatten(),
             scale,
             call.formula.kind,
@@ -136,11 +140,12 @@ def evaluate(
         scores = _linear_logprobs.score(head, entropy=True)
         carrier, logprobs, entropy = 0.0, scores.logprobs, scores.entropy
 
-    call = call._replace(inputs=call.inputs._replace(current=layout.to_2d(logprobs)))
-    loss, metrics = _policy_loss.evaluate(call, objective)
+    loss, metrics = _policy_loss.evaluate(policy, layout.to_2d(logprobs), layout.to_2d(entropy))
     if entropy_coef:
         loss = loss - entropy_coef * scale * grand_total(shares * entropy)
-    metrics["entropy"] = grand_total(entropy.detach()) / metrics["live_tokens"].clamp(min=1)
+    metrics.setdefault(
+        "entropy", grand_total(entropy.detach()) / metrics["live_tokens"].clamp(min=1)
+    )
     return Loss(
         loss=loss + carrier, metrics=metrics, logprobs=logprobs.detach(), entropy=entropy.detach()
     )
@@ -180,6 +185,7 @@ def _forward(
     advantages: Tensor,
     reference: Tensor | None,
     weights: Tensor | None,
+    parameters: Tensor | None,
     shares: Tensor,
     loss_scale: Tensor,
     kind: str,
@@ -217,10 +223,9 @@ def _forward(
             None if x is None else x[rows][None] for x in (old, advantages, reference, weights)
         )
         inputs = TokenInputs(logprobs[None], o, a, r, w, None, None)
-        losses, slopes, summary = _token_loss.allocate(inputs.current, formula.reduction, True)
-        head.kernels.token_loss(
-            inputs, formula, numbers, Denominator(None, -1.0), losses, slopes, summary
-        )
+        own = None if parameters is None else parameters[:, rows][:, None]
+        call = TokenLoss(inputs, formula, numbers, Denominator(None, -1.0), own)
+        _, slopes, _ = _token_loss.launch(call, True, backend)
         return slopes[0] * shares[rows]
 
     def add_chunk(chunk: Tensor, rows: Tensor) -> None:

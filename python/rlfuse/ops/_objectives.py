@@ -1,7 +1,8 @@
 """The built-in objectives and the KL penalty, and how each is described to the kernels.
 
 `l` is a token's log-prob, `d = l - l_old`, `r = exp(clamp(d, -20, 20))`, `A` the advantage and `sg`
-stop-gradient. At `level="sequence"`, `r` is `exp(min(mean of d, 10))`. A clip of `None` is none.
+stop-gradient. At `level="sequence"`, `r` is `exp(min(mean of d, 10))`. A clip of `None` is none,
+and a tensor gives one for each token, for each sequence or, if it is 0-d, for all.
 """
 
 import abc
@@ -10,6 +11,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from types import MappingProxyType
 from typing import ClassVar, NamedTuple
+
+from torch import Tensor
 
 from rlfuse.backends import Constants, Estimator, Formula, Reduction
 from rlfuse.ops import _inputs
@@ -24,11 +27,31 @@ _REDUCTIONS = {
 }
 
 
+Clip = float | Tensor | None
+
+
+class TensorClip(NamedTuple):
+    """A clip given as a tensor, which is checked and read at each call."""
+
+    name: str
+    values: Tensor
+    least: float = 0.0
+    most: float = math.inf
+    form: str = "x"  # what the formula takes
+
+    def parameter(self, x: Tensor) -> Tensor:
+        if self.form == "log(1 - x)":
+            return (-x).clamp(min=-1).log1p()
+        if self.form == "log(1 + x)":
+            return x.log1p()
+        return x.log() if self.form == "log(x)" else x
+
+
 class Code(NamedTuple):
     """An objective as the kernels see it."""
 
     kind: str  # the name of its formula in each backend
-    parameters: tuple[float, ...] = ()  # the formula's `p0` to `p3`
+    parameters: tuple[float | TensorClip, ...] = ()  # the formula's `p0` to `p3`
     sequence_level: bool = False
     summed: bool = False  # whether the formula has a sum of its own over the sequence
 
@@ -77,13 +100,18 @@ class Objective(abc.ABC):
         """Also checks the options."""
 
 
-def _clips(low: float | None, high: float | None) -> tuple[float, float]:
-    return _inputs.bound("clip_low", low, least=0), _inputs.bound("clip_high", high, least=0)
+def clip_parameter(name: str, x: Clip) -> float | TensorClip:
+    return TensorClip(name, x) if isinstance(x, Tensor) else _inputs.bound(name, x, least=0)
 
 
-def _log_bounds(clip_low: float | None, clip_high: float | None) -> tuple[float, float]:
-    low, high = _clips(clip_low, clip_high)
-    return math.log1p(-low) if low < 1 else -math.inf, math.log1p(high)
+def _clips(low: Clip, high: Clip) -> tuple[float | TensorClip, float | TensorClip]:
+    return clip_parameter("clip_low", low), clip_parameter("clip_high", high)
+
+
+def _log_bound(clip: float | TensorClip, sign: int) -> float | TensorClip:
+    if isinstance(clip, TensorClip):
+        return clip._replace(form="log(1 + x)" if sign > 0 else "log(1 - x)")
+    return math.log1p(sign * clip) if sign * clip > -1 else -math.inf
 
 
 def _is_sequence(level: str) -> bool:
@@ -97,21 +125,28 @@ class PPO(Objective):
     Where `A < 0` the loss is at most `-A dual_clip`.
     """
 
-    clip_low: float | None = 0.2
-    clip_high: float | None = 0.2
-    dual_clip: float | None = None
+    clip_low: Clip = 0.2
+    clip_high: Clip = 0.2
+    dual_clip: Clip = None
     max_ratio: float | None = None
     level: str = "token"
 
     def _code(self) -> Code:
-        dual = _inputs.bound("dual_clip", self.dual_clip, above=1)
+        low, high = _clips(self.clip_low, self.clip_high)
         most = _inputs.bound("max_ratio", self.max_ratio)
-        if most < 1 + _clips(self.clip_low, self.clip_high)[1] - 1e-12:
+        if isinstance(high, TensorClip):
+            high = high._replace(most=most - 1 + 1e-6)
+        elif most < 1 + high - 1e-12:
             raise ValueError(
                 f"max_ratio must be at least 1 + clip_high, got {most} "
                 f"with clip_high={self.clip_high}"
             )
-        bounds = (*_log_bounds(self.clip_low, self.clip_high), math.log(dual), math.log(most))
+        dual: float | TensorClip
+        if isinstance(self.dual_clip, Tensor):
+            dual = TensorClip("dual_clip", self.dual_clip, least=1.0, form="log(x)")
+        else:
+            dual = math.log(_inputs.bound("dual_clip", self.dual_clip, above=1))
+        bounds = _log_bound(low, -1), _log_bound(high, 1), dual, math.log(most)
         return Code("ppo", bounds, _is_sequence(self.level))
 
 
@@ -119,8 +154,8 @@ class PPO(Objective):
 class GSPO(Objective):
     """`PPO` on the sequence's ratio."""
 
-    clip_low: float | None = 3e-4
-    clip_high: float | None = 4e-4
+    clip_low: Clip = 3e-4
+    clip_high: Clip = 4e-4
 
     def _code(self) -> Code:
         return PPO(clip_low=self.clip_low, clip_high=self.clip_high, level="sequence")._code()
@@ -130,13 +165,13 @@ class GSPO(Objective):
 class CISPO(Objective):
     """`-sg(clip(r, 1 - clip_low, 1 + clip_high)) A l`."""
 
-    clip_low: float | None = 0.2
-    clip_high: float | None = 0.2
+    clip_low: Clip = 0.2
+    clip_high: Clip = 0.2
     level: str = "token"
 
     def _code(self) -> Code:
-        bounds = _log_bounds(self.clip_low, self.clip_high)
-        return Code("cispo", bounds, _is_sequence(self.level))
+        low, high = _clips(self.clip_low, self.clip_high)
+        return Code("cispo", (_log_bound(low, -1), _log_bound(high, 1)), _is_sequence(self.level))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,8 +218,8 @@ class DPPO(Objective):
     """
 
     divergence: str = "tv"
-    clip_low: float | None = 0.2
-    clip_high: float | None = 0.2
+    clip_low: Clip = 0.2
+    clip_high: Clip = 0.2
     max_ratio: float | None = 20.0
 
     def _code(self) -> Code:
@@ -198,8 +233,8 @@ class DPPO(Objective):
 class GMPO(Objective):
     """`-A s`, where `s` is the geometric mean of the sequence's ratios, each clipped as a log."""
 
-    clip_low: float | None = 0.4
-    clip_high: float | None = 0.4
+    clip_low: Clip = 0.4
+    clip_high: Clip = 0.4
 
     def _code(self) -> Code:
         return Code("gmpo", _clips(self.clip_low, self.clip_high), summed=True)
@@ -251,7 +286,8 @@ class KLPenalty:
 
 def encode(code: Code, kl: KLPenalty | None, reduction: str) -> tuple[Formula, Constants]:
     how = _REDUCTIONS[_inputs.choice("reduction", reduction, _REDUCTIONS)]
-    p0, p1, p2, p3 = (*code.parameters, 0.0, 0.0, 0.0, 0.0)[:4]
+    numbers = [0.0 if isinstance(x, TensorClip) else x for x in code.parameters]
+    p0, p1, p2, p3 = (*numbers, 0.0, 0.0, 0.0, 0.0)[:4]
     if kl is None:
         switches, coef, most = (0, 0, 0), 0.0, math.inf
     elif isinstance(kl, KLPenalty):

@@ -1,16 +1,20 @@
 """Losses on per-token log-probs and values."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 from torch import Tensor
 
 from rlfuse.backends import TokenInputs
 from rlfuse.ops import _custom_objective, _inputs, _token_loss
 from rlfuse.ops._custom_objective import CustomObjective
 from rlfuse.ops._inputs import Layout
-from rlfuse.ops._objectives import PPO, Code, KLPenalty, Objective
+from rlfuse.ops._objectives import PPO, Code, KLPenalty, Objective, clip_parameter
 from rlfuse.ops._results import Loss
 from rlfuse.ops._token_loss import TokenLoss
 
 DEFAULT_OBJECTIVE = PPO()
+_CLIP_METRICS = ("clip_fraction", "clip_fraction_low", "clip_fraction_high", "dual_clip_fraction")
 
 
 def policy_loss(
@@ -26,37 +30,68 @@ def policy_loss(
     reduction: str = "token-mean",
     denominator: float | Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    entropy: Tensor | None = None,
+    extras: Mapping[str, Tensor] | None = None,
 ) -> Loss:
     """`token_weights * objective + kl.coef * KL`, with its gradient and metrics, in one pass.
 
     Tensors are `[B, T]`, or `[N]` with `cu_seqlens`. `advantages` and `token_weights` may also be
     per sequence, as `[B, 1]` (or `[B]` when padded). `old_logprobs=None` means on-policy.
-    `objective` is a built-in one, or a function from `Tokens` to per-token losses.
+    `objective` is a built-in one, or a function from `Tokens` to per-token losses, or to those and
+    a dict of metrics. `entropy` and `extras`, the caller's own tensors per token or per sequence,
+    are for such a function to read.
 
     `reduction` is `token-mean`, `seq-mean-token-mean`, `seq-mean-token-sum` or `none`. Pass the
     whole batch's count as `denominator`, and micro-batches' losses add up to the batch's.
     """
     layout = Layout("logprobs", _inputs.floats("logprobs", logprobs), mask, cu_seqlens)
-    inputs = policy_inputs(layout, old_logprobs, advantages, ref_logprobs, kl, token_weights)
-    call = _token_loss.describe(inputs, objective_code(objective), kl, reduction, denominator)
-    loss, metrics = evaluate(call, objective)
+    call = describe(
+        layout,
+        old_logprobs,
+        advantages,
+        objective=objective,
+        ref_logprobs=ref_logprobs,
+        kl=kl,
+        token_weights=token_weights,
+        reduction=reduction,
+        denominator=denominator,
+        extras=extras,
+    )
+    if entropy is not None:
+        entropy = _inputs.floats("entropy", entropy, logprobs)
+        entropy = layout.to_2d(_inputs.shaped("entropy", entropy, logprobs.shape))
+    loss, metrics = evaluate(call, layout.lead, entropy)
     return Loss(loss=layout.restore(loss) if loss.dim() else loss, metrics=metrics)
 
 
-def policy_inputs(
+class PolicyCall(NamedTuple):
+    """A checked call. For a custom objective, the kernel supplies the penalty and the counts."""
+
+    kernel: TokenLoss
+    objective: Objective | CustomObjective
+    reference: Tensor | None
+    extras: dict[str, Tensor]
+
+
+def describe(
     layout: Layout,
     old_logprobs: Tensor | None,
     advantages: Tensor,
-    ref_logprobs: Tensor | None,
-    kl: KLPenalty | None,
-    token_weights: Tensor | None,
-) -> TokenInputs:
+    *,
+    objective: Objective | CustomObjective,
+    ref_logprobs: Tensor | None = None,
+    kl: KLPenalty | None = None,
+    token_weights: Tensor | None = None,
+    reduction: str = "token-mean",
+    denominator: float | Tensor | None = None,
+    extras: Mapping[str, Tensor] | None = None,
+) -> PolicyCall:
     if kl is not None and ref_logprobs is None:
         raise ValueError("ref_logprobs must be given with a kl penalty, got None")
     reference = layout.optional("ref_logprobs", ref_logprobs)
     if token_weights is not None:
         token_weights = layout.per_token_or_sequence("token_weights", token_weights)
-    return TokenInputs(
+    inputs = TokenInputs(
         layout.lead,
         layout.optional("old_logprobs", old_logprobs),
         layout.per_token_or_sequence("advantages", advantages),
@@ -65,10 +100,15 @@ def policy_inputs(
         layout.mask,
         layout.cu_seqlens,
     )
+    code = objective_code(objective)
+    kernel = _token_loss.describe(inputs, code, kl, reduction, denominator)
+    kernel = _token_loss.with_tensor_clips(kernel, code, layout)
+    return PolicyCall(
+        kernel, objective, reference, _custom_objective.lay_out_extras(layout, extras)
+    )
 
 
 def objective_code(objective: object) -> Code:
-    """For a custom objective, the kernel still supplies the penalty and the metrics."""
     if isinstance(objective, Objective):
         return objective._checked or objective._code()
     if isinstance(objective, type) or not callable(objective):
@@ -79,14 +119,22 @@ def objective_code(objective: object) -> Code:
 
 
 def evaluate(
-    call: TokenLoss, objective: Objective | CustomObjective
+    call: PolicyCall, logprobs: Tensor, entropy: Tensor | None
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    loss, metrics = _token_loss.evaluate(call)
-    if not isinstance(objective, Objective):
-        loss = loss + _custom_objective.evaluate(objective, call)
-    if not call.formula.estimator:
+    """The loss and metrics of scores in the 2-D layout."""
+    kernel = call.kernel
+    if logprobs is not kernel.inputs.current:
+        kernel = kernel._replace(inputs=kernel.inputs._replace(current=logprobs))
+    loss, metrics = _token_loss.evaluate(kernel)
+    if not kernel.formula.estimator:
         del metrics["kl"]
-    return loss, metrics
+    if isinstance(call.objective, Objective):
+        return loss, metrics
+    own_loss, own_metrics = _custom_objective.evaluate(
+        call.objective, kernel, entropy, call.reference, call.extras
+    )
+    known = {name: x for name, x in metrics.items() if name not in _CLIP_METRICS}
+    return loss + own_loss, known | own_metrics
 
 
 def token_kl(
@@ -112,20 +160,20 @@ def value_loss(
     mask: Tensor | None = None,
     *,
     old_values: Tensor | None = None,
-    clip: float | None = None,
+    clip: float | Tensor | None = None,
     reduction: str = "token-mean",
     denominator: float | Tensor | None = None,
     cu_seqlens: Tensor | None = None,
 ) -> Loss:
     """Half of `max((v - R)^2, (clip(v, v_old - clip, v_old + clip) - R)^2)`."""
     layout = Layout("values", _inputs.floats("values", values), mask, cu_seqlens)
-    code = Code("value_error", (_inputs.bound("clip", clip, least=0),))
+    code = Code("value_error", (clip_parameter("clip", clip),))
     if clip is not None and old_values is None:
         raise ValueError("old_values must be given with a clip, got None")
     old, target = layout.optional("old_values", old_values), layout.per_token("returns", returns)
     inputs = TokenInputs(layout.lead, old, target, None, None, layout.mask, layout.cu_seqlens)
     call = _token_loss.describe(inputs, code, None, reduction, denominator)
-    loss, metrics = _token_loss.evaluate(call)
+    loss, metrics = _token_loss.evaluate(_token_loss.with_tensor_clips(call, code, layout))
     return Loss(
         loss=layout.restore(loss) if loss.dim() else loss,
         metrics={key: metrics[key] for key in ("live_tokens", "live_sequences", "clip_fraction")},

@@ -16,7 +16,8 @@ from rlfuse.backends import (
     TokenInputs,
 )
 from rlfuse.ops import _inputs, _library, _objectives
-from rlfuse.ops._objectives import Code, KLPenalty
+from rlfuse.ops._inputs import Layout
+from rlfuse.ops._objectives import Code, KLPenalty, TensorClip
 
 
 class TokenLoss(NamedTuple):
@@ -26,6 +27,7 @@ class TokenLoss(NamedTuple):
     formula: Formula
     constants: Constants
     denominator: Denominator
+    parameters: Tensor | None = None  # `[4, B, T]`, for `p0` to `p3` where a clip is a tensor
 
 
 def describe(
@@ -38,10 +40,33 @@ def describe(
     return TokenLoss(inputs, formula, constants, divisor)
 
 
+def with_tensor_clips(call: TokenLoss, code: Code, layout: Layout) -> TokenLoss:
+    """A live clip that is NaN, or out of range and not checked, makes its token's weight NaN."""
+    if TensorClip not in map(type, code.parameters):
+        return call
+    sequences = layout.sequences()
+    weights = sequences.read(sequences.live if call.inputs.weights is None else call.inputs.weights)
+    parameters = [torch.full_like(weights, x) for x in call.constants[:4]]
+    for index, clip in enumerate(code.parameters):
+        if not isinstance(clip, TensorClip):
+            continue
+        x = sequences.read(layout.operand(clip.name, clip.values).detach())
+        if _inputs.on_host(x) and not _library.is_traced(x):
+            outside = sequences.live & ((x < clip.least) | (x > clip.most))
+            for bad in x.numpy()[outside.numpy()][:1]:
+                most = " and at most max_ratio - 1" if bad > clip.most else ""
+                raise ValueError(f"{clip.name} must be at least {clip.least:g}{most}, got {bad:g}")
+        weights = weights.where((x >= clip.least) & (x <= clip.most), torch.nan)
+        parameters[index] = clip.parameter(x)
+    inputs = call.inputs._replace(weights=weights)
+    return call._replace(inputs=inputs, parameters=torch.stack(parameters))
+
+
 def evaluate(call: TokenLoss) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss, 0-d or in the inputs' 2-D layout, and every metric that the kernel keeps."""
     loss, _, summary = _op(
         *call.inputs,
+        call.parameters,
         call.formula.kind,
         list(call.formula[1:]),
         list(call.constants),
@@ -52,7 +77,20 @@ def evaluate(call: TokenLoss) -> tuple[Tensor, dict[str, Tensor]]:
     return loss, dict(zip(TOKEN_SUMMARY[1:], summary.unbind()[1:], strict=True))
 
 
-def allocate(current: Tensor, reduction: int, with_slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
+def launch(call: TokenLoss, with_slopes: bool, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+    """Inside an op. Returns the loss, its slopes and the summary."""
+    inputs, formula, constants, denominator, parameters = call
+    if parameters is not None:
+        # The kernels keep the parameters in registers. The reference's formulas also take tensors.
+        constants, backend = Constants._make([*parameters, *constants[4:]]), "reference"
+    loss, slopes, summary = _allocate(inputs.current, formula.reduction, with_slopes)
+    backends.select(backend, inputs.current).token_loss(
+        inputs, formula, constants, denominator, loss, slopes if with_slopes else None, summary
+    )
+    return loss, slopes, summary
+
+
+def _allocate(current: Tensor, reduction: int, with_slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
     dtype = _inputs.working_dtype(current)
     loss = backends.empty(current, current.shape if reduction == Reduction.NONE else (), dtype)
     slopes = backends.empty(current, current.shape if with_slopes else (0,), dtype)
@@ -67,6 +105,7 @@ def _forward(
     weights: Tensor | None,
     mask: Tensor | None,
     cu_seqlens: Tensor | None,
+    parameters: Tensor | None,
     kind: str,
     switches: Sequence[int],
     constants: Sequence[float],
@@ -77,23 +116,15 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     _inputs.cu_seqlens_values(cu_seqlens, current.shape[1])
     _inputs.denominator_value("denominator", denominator)
-    formula = Formula(kind, *switches)
-    loss, slopes, summary = allocate(current, formula.reduction, with_slopes)
-    backends.select(backend, current).token_loss(
-        TokenInputs(current, old, advantages, reference, weights, mask, cu_seqlens),
-        formula,
-        Constants(*constants),
-        Denominator(denominator, fixed_denominator),
-        loss,
-        slopes if with_slopes else None,
-        summary,
-    )
-    return loss, slopes, summary
+    inputs = TokenInputs(current, old, advantages, reference, weights, mask, cu_seqlens)
+    divisor = Denominator(denominator, fixed_denominator)
+    call = TokenLoss(inputs, Formula(kind, *switches), Constants(*constants), divisor, parameters)
+    return launch(call, with_slopes, backend)
 
 
 def _fake(current: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     *_, kind, switches, _, _, _, with_slopes, _ = rest
-    return allocate(current, Formula(kind, *switches).reduction, with_slopes)
+    return _allocate(current, Formula(kind, *switches).reduction, with_slopes)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -1,11 +1,11 @@
 """The two ways from rewards to a loss: advantages under an objective, and ADPO."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,16 +16,18 @@ from rlfuse.config import (
     ANSWER_TOKENS,
     BY_MAX_LENGTH,
     GROUP_ADVANTAGES,
+    AlgorithmSection,
     LanguageConfig,
     user_function,
 )
 from rlfuse.models import Anchor, ValueModel
-from rlfuse.ops import Objective
+from rlfuse.ops import CustomObjective, Objective
 from rlfuse.train._batches import Batch, MicroBatch
 from rlfuse.train._job import State
 from rlfuse.train._networks import LossTerms, Network, PolicyNetwork, PolicyScores
 from rlfuse.train._ranks import Ranks
 
+OBJECTIVE_METRICS = "objective/"
 _ADPO_METRICS = ("loss", "mean_tau", "kl_penalty", "anchor_kl", "dropped_prompts")
 
 
@@ -102,6 +104,8 @@ class PolicyGradient:
         assert config.algorithm.reduction is not None
         self._estimator, self._reduction = config.algorithm.advantage, config.algorithm.reduction
         self._objective = config.algorithm.make_objective()
+        if not isinstance(self._objective, Objective):
+            self._objective = partial(_own_objective, config.algorithm, self._objective)
         self._max_length = config.rollout.max_new_tokens or ANSWER_TOKENS
         self._ranks = ranks
         self._critic = Critic(config, ranks) if self._estimator == "gae" else None
@@ -126,8 +130,12 @@ class PolicyGradient:
         denominator = int(counted.sum())
         if reduction == BY_MAX_LENGTH:
             reduction, denominator = "token-mean", denominator * self._max_length
+        extras = {}
+        if not isinstance(self._objective, Objective):
+            extras = {"reward": part.rewards[part.owner], "sampler_logprobs": part.sampler_logprobs}
         return replace(
             shared,
+            extras=extras,
             old_logprobs=step.old_logprobs if index else None,
             objective=self._objective,
             reduction=reduction,
@@ -147,6 +155,23 @@ class PolicyGradient:
         _check_parts(state, ["critic"] if self._critic else [])
         if self._critic:
             self._critic.load_state_dict(state["critic"])
+
+
+def _own_objective(keys: AlgorithmSection, function: CustomObjective, tokens: ops.Tokens) -> Any:
+    """Call the user's function, and give its metrics their names in the log."""
+    try:
+        result = function(tokens)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        cause = describe_error(error)
+        if "ref_logprobs" in cause and not (keys.kl_coef or keys.keep_reference):
+            cause = "it reads ref_logprobs, which needs algorithm.keep_reference=true"
+        raise ValueError(f"algorithm.objective: {keys.objective} failed: {cause}") from error
+    match result:
+        case (losses, Mapping() as metrics):
+            return losses, {f"{OBJECTIVE_METRICS}{name}": x for name, x in metrics.items()}
+    return result
 
 
 def _own_advantages(spec: str, batch: Batch) -> Tensor:

@@ -17,7 +17,7 @@ from rlfuse import active_backend, ops
 from rlfuse.config import STALE_IMPORTANCE_CAP, AlgorithmSection, LanguageConfig
 from rlfuse.models import Snapshot
 from rlfuse.rollout import Group, Weights
-from rlfuse.train._algorithms import StepData, make_algorithm
+from rlfuse.train._algorithms import OBJECTIVE_METRICS, StepData, make_algorithm
 from rlfuse.train._batches import Batch, make_batch, mini_batches
 from rlfuse.train._checkpoint import check_version
 from rlfuse.train._job import State, Update
@@ -37,7 +37,8 @@ class PolicyLearner:
             self._policy = PolicyNetwork(config, self._ranks)
             self._algorithm = make_algorithm(config, self._policy, self._ranks)
         self._kl = self._keys.kl()
-        self._reference = Snapshot(self._policy.model) if self._kl else None
+        kept = self._kl or self._keys.keep_reference
+        self._reference = Snapshot(self._policy.model) if kept else None
         self._cap = self._keys.importance_cap
         if self._cap is None and config.train.max_staleness:
             self._cap = STALE_IMPORTANCE_CAP
@@ -124,8 +125,12 @@ class PolicyLearner:
                 self._algorithm.after_step(step)
         step.count_skips("policy", norms)
         if drifts:
-            clipped = fmean(float(one.metrics["clip_fraction"]) for one in results)
-            step.metrics.update(approx_kl=max(drifts), clip_fraction=clipped, updates=len(norms))
+            step.metrics.update(approx_kl=max(drifts), updates=len(norms))
+        for name in dict.fromkeys(name for one in results for name in one.metrics):
+            if name.startswith(OBJECTIVE_METRICS) or (drifts and name == "clip_fraction"):
+                step.metrics[name] = fmean(
+                    float(one.metrics[name]) for one in results if name in one.metrics
+                )
         return sum(float(one.loss) for one in results) / len(results), fmean(norms)
 
     @contextmanager

@@ -1,7 +1,7 @@
 """A model in training: this rank's share of it, and its passes over a batch."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,6 +36,7 @@ class LossTerms:
     old_logprobs: Tensor | None = None
     token_weights: Tensor | None = None
     ref_logprobs: Tensor | None = None
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
     objective: Objective | CustomObjective = ops.PPO()  # noqa: RUF009
     kl: ops.KLPenalty | None = None
     entropy_coef: float = 0.0
@@ -53,6 +54,7 @@ class LossTerms:
         }
         return {
             **{name: None if flat is None else take(flat) for name, flat in tensors.items()},
+            "extras": {name: take(flat) for name, flat in self.extras.items()},
             "objective": self.objective,
             "kl": self.kl,
             "reduction": self.reduction,
@@ -70,7 +72,9 @@ class LossTerms:
         """Return the loss of given scores, which may carry a gradient."""
         terms = self if self.value is None else replace(self, advantages=0 * self.advantages)
         layout: dict[str, Any] = {"mask": batch.live, "cu_seqlens": batch.cu_seqlens}
-        result = ops.policy_loss(scores.logprobs, **terms.arguments(), **layout)
+        result = ops.policy_loss(
+            scores.logprobs, entropy=scores.entropy, **terms.arguments(), **layout
+        )
         loss = result.loss + (self.value or 0.0)
         if self.entropy_coef:
             # `-coef * entropy` has the form of REINFORCE's `-A * l`, and is reduced likewise.

@@ -2,6 +2,7 @@
 
 A formula is found by its name. Where it has a sum over the sequence, that is of `d`, or of what a
 function `<name>_summand` gives. `rlfuse.ops._objectives` says what p0 to p3 are for each.
+Where a clip is given as a tensor, all four are tensors with a value per token.
 """
 
 from typing import NamedTuple
@@ -50,7 +51,8 @@ def value_error(t: Token, c: Constants) -> Term:
 def ppo(t: Token, c: Constants) -> Term:
     """Bounds are compared as logs: near 1, a ratio has too few digits for GSPO's 3e-4."""
     up, down = t.advantage > 0, t.advantage < 0
-    held = torch.where(up, t.log_ratio.clamp(max=c.p1), t.log_ratio.clamp(c.p0, min(c.p2, c.p3)))
+    capped = t.log_ratio.clamp(c.p0, c.p2).clamp(max=c.p3)
+    held = torch.where(up, t.log_ratio.clamp(max=c.p1), capped)
     value = -t.advantage * held.exp()
     return Term(
         value,
