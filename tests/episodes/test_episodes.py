@@ -216,6 +216,19 @@ def test_action_parsers(worker):
     assert whole.transcript[1]["action"] == "<act>a</act>"
 
 
+@pytest.mark.parametrize(
+    ("turn", "action"),
+    [
+        ("<think>not <act>this</act></think> <action>pay 1</action>", "pay 1"),
+        ("<think><search>a</search></think><search>b</search>", "<search>b</search>"),
+        ("<think>maybe <act>this</act>", ""),
+    ],
+)
+def test_reasoning_is_never_the_action(worker, turn, action):
+    (one,) = play(worker(max_turns=1), saying(turn))
+    assert (one.transcript[1]["content"], one.transcript[1]["action"]) == (turn, action)
+
+
 def test_a_turn_reward_replaces_the_environments_and_may_not_hang(worker):
     made = worker(turn_reward=f"{OWN}:turn_reward", timeout=2)
     good, stalled = play(made, saying("pay 1", "end 2"), saying("stall"))

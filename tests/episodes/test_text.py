@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from rlfuse.rollout._chat import Chat
+from rlfuse.rollout._chat import Chat, ToolCall, write_call
 from rlfuse.rollout._checkpoint import load_tokenizer
 from rlfuse.rollout._episode import place_rewards
-from rlfuse.rollout._replies import MAX_CALL_CHARS, Reply, ToolCall, find_parser, write_call
+from rlfuse.rollout._replies import MAX_CALL_CHARS, find_parser, parse_hermes
 from rlfuse.rollout.environments._actions import read_turn
 from support.episodes import OWN, PLAIN, REWRITING, chat_tokenizer
 
@@ -21,7 +21,7 @@ RESULTS = [{"role": "tool", "content": "1"}, {"role": "tool", "content": "2"}]
 def test_hermes_calls_are_taken_out_and_malformed_ones_stay():
     broken = '<tool_call>{"name": "add", </tool_call>'
     text = f"First {write_call(CALL)}{broken}<tool_call>\n{write_call(CALL)} done"
-    assert find_parser()(text) == Reply(f"First {broken}<tool_call>\n done", (CALL, CALL))
+    assert parse_hermes(text) == (f"First {broken}<tool_call>\n done", (CALL, CALL))
 
 
 @pytest.mark.parametrize(
@@ -44,15 +44,15 @@ def test_hermes_calls_are_taken_out_and_malformed_ones_stay():
 )
 def test_what_is_not_a_call_stays_text(body):
     text = f"<tool_call>{body}</tool_call>"
-    assert find_parser()(text) == Reply(text)
-    assert find_parser("json")(body) == Reply(body)
+    assert parse_hermes(text) == (text, ())
+    assert find_parser("json")(body) == (body, ())
 
 
 def test_other_formats():
     llama = '{"name": "add", "parameters": {"a": 1, "b": "é"}}'
-    assert find_parser("json")(llama).calls == (CALL,)
+    assert find_parser("json")(llama)[1] == (CALL,)
     own = find_parser(f"{OWN}:angle_calls")("so <<1+2>>")
-    assert own.calls == (ToolCall("calculate", {"expression": "1+2"}),)
+    assert own[1] == (ToolCall("calculate", {"expression": "1+2"}),)
 
 
 def test_the_parsers_take_any_text():
@@ -61,17 +61,17 @@ def test_the_parsers_take_any_text():
     rng = random.Random(0)
     for _ in range(3000):
         text = "".join(rng.choices(pieces, k=rng.randrange(10)))
-        reply = find_parser()(text)
-        assert len(reply.calls) >= text.count(write_call(CALL))
-        assert set(map(write_call, reply.calls)) <= {write_call(CALL)}
-        assert reply.calls or reply.text == text
+        rest, calls = parse_hermes(text)
+        assert len(calls) >= text.count(write_call(CALL))
+        assert set(map(write_call, calls)) <= {write_call(CALL)}
+        assert calls or rest == text
         assert read_turn(text)[0] in text
 
 
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("<think>not <act>this</act></think> <action> get 4 stone </action>", "get 4 stone"),
+        (" <action> get 4 stone </action>", "get 4 stone"),
         ("<act>look</act> Got it. <act>jump</act>", "look"),
         ("<act>look", "look"),
         ("Thought:\nhm\n\nAction:\ninventory\nInventory: empty", "inventory"),
@@ -79,7 +79,7 @@ def test_the_parsers_take_any_text():
         ("Action: <act>look</act>", "look"),
         ("Action:\n```sql\nSELECT 1\nFROM t\n```", "SELECT 1\nFROM t"),
         (" a transaction: none ", "a transaction: none"),
-        ("<think>a</think><search>b</search>", "<think>a</think><search>b</search>"),
+        ("<search>b</search>", "<search>b</search>"),
     ],
 )
 def test_actions(text, expected):

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import pytest
 
 from rlfuse.config import RewardSection
-from rlfuse.rollout._replies import ToolCall, write_call
+from rlfuse.rollout._chat import ToolCall, write_call
 from rlfuse.rollout._reward import make_reward
 from support.episodes import (
     OWN,

@@ -196,7 +196,7 @@ def test_a_stop_text_ends_the_answer_and_is_kept(sampler, limit):
     answered = answers(sampler, stop=(stop,), max_new_tokens=limit)
     (stopped,) = [one for _, one in answered if one.tokens[:6] == free[:6]]
     assert (stopped.tokens, stopped.truncated) == (free[:6], False)
-    assert sampler.text(stopped).endswith(stop)
+    assert sampler.tokenizer.decode(stopped.tokens).endswith(stop)
     assert gap(policy(), answered) < CLOSE
 
 

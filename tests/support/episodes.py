@@ -38,14 +38,12 @@ class ScriptedSampler:
 
     def __init__(self):
         self.tokenizer = chat_tokenizer()
+        self.end_ids = {self.tokenizer.eos_token_id}
         self.batches = []
 
     def sample(self, prompts, sampling):
         self.batches.append(len(prompts))
         return [[self._answer(prompt, sampling.max_new_tokens)] for prompt in prompts]
-
-    def text(self, completion):
-        return self.tokenizer.decode(completion.tokens, skip_special_tokens=True)
 
     def close(self):
         pass

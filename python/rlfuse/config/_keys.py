@@ -44,13 +44,26 @@ NORM = Range("above 0 (inf turns clipping off)", gt=0)
 
 
 def key(
-    default: Any, meaning: str, allowed: Range | None = None, *, shown: str = "", free: bool = False
+    default: Any,
+    meaning: str,
+    allowed: Range | None = None,
+    *,
+    shown: str = "",
+    free: bool = False,
+    former: Any = MISSING,
 ) -> Any:
     """`shown` stands for the default in the manual, where the value itself says too little.
 
     A `free` key says how a run is carried out or watched, so it may change when the run resumes.
+    `former` is an earlier default, which saved configs hold even where the key has no use.
     """
-    metadata = {"meaning": meaning, "allowed": allowed, "shown": shown, "free": free}
+    metadata = {
+        "meaning": meaning,
+        "allowed": allowed,
+        "shown": shown,
+        "free": free,
+        "former": former,
+    }
     if isinstance(default, list | dict):
         return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -59,8 +72,9 @@ def key(
 def refuse(section: Any, names: Iterable[str] | None, reason: str, *, prefix: str = "") -> None:
     """Raise if one of these keys, or with None any key, isn't at its default."""
     unset = type(section)()
-    for name in (one.name for one in fields(section)) if names is None else names:
-        if getattr(section, name) != getattr(unset, name):
+    former = {one.name: one.metadata["former"] for one in fields(section)}
+    for name in former if names is None else names:
+        if getattr(section, name) not in (getattr(unset, name), former[name]):
             raise ValueError(f"{prefix}{name} {reason}")
 
 

@@ -84,6 +84,11 @@ class ModelSection:
         one_of("auto", "sdpa", "eager", FLASH),
         free=True,
     )
+    long_rope: bool | None = key(
+        None,
+        "a model with LongRoPE uses its long factors at every length, not its short ones",
+        shown="if a sequence can pass `original_max_position_embeddings`",
+    )
     lora_rank: int = key(0, "above 0, train LoRA adapters of this rank only", at_least(0))
     lora_alpha: float | None = key(
         None, "adapters are scaled by this over the rank", POSITIVE, shown="twice the rank"
@@ -421,9 +426,11 @@ class ToolsSection:
         [], "environment variables that the server gets, besides `PATH`, `HOME` and the like"
     )
     format: str = key(
-        "hermes",
-        "how the model writes calls: `hermes`, `json` or `file.py:function`",
-        one_of("hermes", "json", own="function"),
+        "auto",
+        "how the model writes calls: `auto` (as its chat template does), `hermes`, `json` or "
+        "`file.py:function`",
+        one_of("auto", "hermes", "json", own="function"),
+        former="hermes",
     )
     prompt: str | None = key(
         None,

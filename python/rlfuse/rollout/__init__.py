@@ -1,16 +1,18 @@
 """Rollout workers: tasks in, groups of scored trajectories out."""
 
-from rlfuse._subprocess import locate_command
 from rlfuse.rollout._batcher import Batcher, BatcherClosedError, BatchFailedError, sample_together
 from rlfuse.rollout._chat import Chat, Prompter
 from rlfuse.rollout._checkpoint import (
     choose_attention,
     context_length,
+    freeze_encoders,
     load_model,
     load_tokenizer,
     locate_model,
+    model_class,
+    save_model,
+    short_rope_length,
 )
-from rlfuse.rollout._commands import kill_tree
 from rlfuse.rollout._episode import EpisodeWorker, make_interaction
 from rlfuse.rollout._records import (
     Completion,
@@ -27,7 +29,7 @@ from rlfuse.rollout._records import (
     Weights,
     longest_prefix,
 )
-from rlfuse.rollout._replies import Reply, find_parser
+from rlfuse.rollout._replies import Reply, ReplyParser, find_parser
 from rlfuse.rollout._reward import Reward, make_reward
 from rlfuse.rollout._worker import SamplingWorker, SingleTurnWorker, check_engine, make_sampler
 from rlfuse.rollout.environments._agentgym import DIALECTS, AgentGymServer, task_number

@@ -1,18 +1,38 @@
-"""Messages as token ids: a task's prompt, and a conversation that grows turn by turn."""
+"""Messages as token ids: a task's prompt, and a conversation that grows turn by turn.
+
+Chat templates are programs, so what one can do is found by rendering small conversations.
+"""
 
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from rlfuse.config import DataSection
 from rlfuse.data import Task, prompt_messages
-from rlfuse.rollout._replies import FORMATS, ToolCall, write_call
 
 Message = Mapping[str, Any]
 
+MARK = "rlfuse0turn"  # text that a template leaves as it is
+_QUESTION = {"role": "user", "content": "rlfuse0question"}
 _TOOL_PROMPT = "You can call these tools:\n{tools}"
-_EXAMPLE_CALL = ToolCall("TOOL", {"ARGUMENT": "VALUE"})
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: Mapping[str, Any]
+
+
+SAMPLE_CALL = ToolCall("lookup", {"word": MARK})
+
+
+def write_call(call: ToolCall, tool_format: str = "hermes") -> str:
+    body = json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
+    return body if tool_format == "json" else f"<tool_call>{body}</tool_call>"
 
 
 class Prompter:
@@ -21,7 +41,9 @@ class Prompter:
         self._config = config
         self.template_kwargs = dict(config.chat_template_kwargs)  # for every `apply_chat_template`
         template = self.template_kwargs.get("chat_template", tokenizer.chat_template)
-        self._is_chat = template is not None
+        self.chat = None
+        if template is not None:
+            self.chat = Chat(tokenizer, template_kwargs=self.template_kwargs)
         for name in self.template_kwargs.keys() - {"chat_template"}:
             if not re.search(rf"\b{re.escape(name)}\b", str(template or "")):
                 raise ValueError(
@@ -40,9 +62,9 @@ class Prompter:
         """Apply the chat template. A model without one gets a plain prompt's text as it is."""
         from jinja2 import TemplateError
 
-        if not self._is_chat:
+        if self.chat is None:
             return [self._plain(task) for task in tasks]
-        chats = [self.messages(task) for task in tasks]
+        chats = [self.chat.in_parts(self.messages(task)) for task in tasks]
         try:
             texts: list[str] = self._tokenizer.apply_chat_template(
                 chats, add_generation_prompt=True, tokenize=False, **self.template_kwargs
@@ -57,7 +79,7 @@ class Prompter:
 
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         """Encode what `texts` returned. A chat template writes its own special tokens."""
-        encoded = self._tokenizer(list(texts), add_special_tokens=not self._is_chat, verbose=False)
+        encoded = self._tokenizer(list(texts), add_special_tokens=not self.chat, verbose=False)
         return [list(ids) for ids in encoded["input_ids"]]
 
     def _plain(self, task: Task) -> str:
@@ -76,6 +98,7 @@ class Chat:
 
     Where the template ignores tools, or `tool_prompt` is given, the system message introduces
     them (`{tools}` stands for their schemas), calls are text, and results come from the user.
+    Where it has no system role, the first user message begins with the system message.
     """
 
     def __init__(
@@ -83,27 +106,40 @@ class Chat:
         tokenizer: Any,
         *,
         tools: Sequence[Mapping[str, Any]] = (),
-        tool_format: str = "hermes",
+        tool_format: str = "auto",
         tool_prompt: str | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._kwargs = dict(template_kwargs or {})
-        if self._kwargs.get("chat_template", tokenizer.chat_template) is None:
+        self.tools, self.tool_format = list(tools), tool_format
+        chosen = self._kwargs.get("chat_template")
+        if chosen is None and tokenizer.chat_template is None:
             raise ValueError("model.path: several turns need a tokenizer with a chat template")
+        self.template: str = tokenizer.get_chat_template(chosen, self.tools or None)
         # A fast tokenizer's first call may change its settings, which fails while another thread
         # is encoding.
         self._encode("")
         self._added = dict(tokenizer.added_tokens_decoder)
-        self._tool_format = tool_format
+        # Many vision-language templates drop content that is plain text.
+        self._wants_parts = False
+        if not self._shows([_QUESTION]):
+            self._wants_parts = True
+            self._wants_parts = self._shows([_QUESTION])
         self._introduction = ""
-        self._native = bool(tools) and tool_prompt is None and self._shows(tools)
-        if self._native:
-            self._kwargs["tools"] = list(tools)
+        self.introduces_tools = (
+            bool(tools)
+            and tool_prompt is None
+            and self._apply([_QUESTION], tools=self.tools) != self._apply([_QUESTION])
+        )
+        if self.introduces_tools:
+            self._kwargs["tools"] = self.tools
         elif tools:
             if tool_prompt is None:
-                example = f"\nTo call one, write: {write_call(_EXAMPLE_CALL, tool_format)}"
-                tool_prompt = _TOOL_PROMPT + (example if tool_format in FORMATS else "")
+                example = write_call(ToolCall("TOOL", {"ARGUMENT": "VALUE"}), tool_format)
+                tool_prompt = _TOOL_PROMPT
+                if tool_format in ("auto", "hermes", "json"):
+                    tool_prompt += f"\nTo call one, write: {example}"
             schemas = (json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
             self._introduction = tool_prompt.replace("{tools}", "\n".join(schemas))
 
@@ -117,19 +153,29 @@ class Chat:
         """Return the template's tokens from the end of a sampled turn to the start of the next.
 
         `history` is the messages before the turn, and `replies` those after it. The turn is
-        rendered as a marker, so it doesn't matter how the template rewrites earlier turns.
+        rendered as a mark, so it doesn't matter how the template rewrites earlier turns.
         """
-        marker, others = "rlfuse0turn", repr([history, replies])
-        while marker in others:
-            marker += marker
-        turn = {"role": "assistant", "content": marker}
-        _, found, rest = self._render([*history, turn, *replies]).partition(marker)
-        if not found:
-            raise ValueError("the model's chat template leaves out the assistant's last turn")
-        tokens = self._encode(rest)
+        mark, others = MARK, repr([history, replies])
+        while mark in others:
+            mark += mark
+        messages = [*history, {"role": "assistant"}, *replies]
+        closing, rest = "", None
+        if replies and replies[0]["role"] == "tool" and self._closing_of_call is not None:
+            # Many templates show a result only after its call. Some take just one call a turn.
+            closing = self._closing_of_call
+            rest = self._after(mark, _outline(messages, len(history), mark, len(replies)))
+            if rest is None:
+                rest = self._after(mark, _outline(messages, len(history), mark, 1))
+        if rest is None:
+            closing = ""
+            _, found, rest = self._render(_outline(messages, len(history), mark, 0)).partition(mark)
+            if not found:
+                raise ValueError("the model's chat template leaves out the assistant's last turn")
+        tokens = self._encode(rest.removeprefix(closing))
         if sampled and sampled[-1] in tokens and sampled[-1] in self._added:
             end = tokens.index(sampled[-1])
-            if not self._tokenizer.decode(tokens[:end]).strip():
+            is_written = list(sampled[-end - 1 :]) == tokens[: end + 1]
+            if is_written or not self._tokenizer.decode(tokens[:end]).strip():
                 return tokens[end + 1 :]  # the model closed its turn itself
         return tokens
 
@@ -140,31 +186,95 @@ class Chat:
                 text = text.replace(name, f"{name[0]} {name[1:]}")
         return text
 
-    def _shows(self, tools: Sequence[Mapping[str, Any]]) -> bool:
-        probe = [{"role": "user", "content": "?"}]
-        return self._apply(probe, tools=list(tools)) != self._apply(probe)
+    def in_parts(self, messages: Sequence[Message]) -> list[Message]:
+        """Return the messages with their text as the template takes it."""
+        if not self._wants_parts:
+            return list(messages)
+        return [{**one, "content": [{"type": "text", "text": one["content"]}]} for one in messages]
+
+    def written(self, turn: Message | None = None) -> str:
+        """Return what follows a user's text: this turn, or else the start of the next one."""
+        messages = [_QUESTION, turn] if turn else [_QUESTION]
+        text = self._try(messages, add_generation_prompt=turn is None)
+        return text.partition(_QUESTION["content"])[2]
+
+    def written_call(self) -> str:
+        """Return `SAMPLE_CALL` as the template writes it, or nothing if it leaves calls out."""
+        text = self.written(_calling([SAMPLE_CALL]))
+        return text if MARK in text else ""
+
+    def mentions(self, text: str) -> bool:
+        """Whether the template itself tells the model this."""
+        return text in self._try([_QUESTION])
+
+    @cached_property
+    def _has_system_role(self) -> bool:
+        return self._shows([{"role": "system", "content": MARK}, _QUESTION])
+
+    @cached_property
+    def _has_tool_role(self) -> bool:
+        result = {"role": "tool", "name": SAMPLE_CALL.name, "tool_call_id": _call_id(0)}
+        messages = [_QUESTION, _calling([SAMPLE_CALL]), {**result, "content": "rlfuse0result"}]
+        return self.introduces_tools and self._shows(messages)
+
+    @cached_property
+    def _closing_of_call(self) -> str | None:
+        """What the model writes between a call's last argument and the end of its turn."""
+        if not (self._has_tool_role and (call := self.written_call())):
+            return None
+        after_call = call.rpartition(MARK)[2]
+        end = self.written({"role": "assistant", "content": MARK}).rpartition(MARK)[2]
+        if after_call.endswith(end):
+            return after_call.removesuffix(end)
+        return re.sub(r"<[^<>]+>\s*\Z", "", after_call)  # a turn of calls has an end of its own
+
+    def _shows(self, messages: Sequence[Message]) -> bool:
+        text = self._try(messages)
+        return all(message["content"] in text for message in messages)
+
+    def _after(self, mark: str, messages: Sequence[Message]) -> str | None:
+        _, found, rest = self._try(self._adapt(messages)).rpartition(mark)
+        return rest if found else None
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
 
     def _render(self, messages: Sequence[Message]) -> str:
-        plain = [_with_read_arguments(message) for message in messages]
-        return self._apply(plain if self._native else self._without_tool_roles(plain))
+        return self._apply(self._adapt(messages))
+
+    def _try(self, messages: Sequence[Message], **more: Any) -> str:
+        try:
+            return self._apply(messages, **more)
+        except (ValueError, TypeError):
+            return ""
 
     def _apply(self, messages: Sequence[Message], **more: Any) -> str:
         from jinja2 import TemplateError
 
+        options = {"add_generation_prompt": True, "tokenize": False} | self._kwargs | more
         try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    messages, add_generation_prompt=True, tokenize=False, **self._kwargs | more
-                )
-            )
+            return str(self._tokenizer.apply_chat_template(self.in_parts(messages), **options))
         except TemplateError as error:
             raise ValueError(f"the model's chat template refuses it: {error}") from None
 
+    def _adapt(self, messages: Sequence[Message]) -> list[Message]:
+        """Put what the template has no role for into messages that it has one for."""
+        result = [_with_read_arguments(message) for message in messages]
+        if not self._has_tool_role:
+            result = self._without_tool_roles(result)
+        if self._introduction and result[0]["role"] == "system":
+            result[0] = {**result[0], "content": f"{result[0]['content']}\n\n{self._introduction}"}
+        elif self._introduction:
+            result.insert(0, {"role": "system", "content": self._introduction})
+        if result[0]["role"] == "system" and not self._has_system_role:
+            system, *result = result
+            if result and result[0]["role"] == "user":
+                system = {"content": f"{system['content']}\n\n{result.pop(0)['content']}"}
+            result.insert(0, {"role": "user", "content": system["content"]})
+        return result
+
     def _without_tool_roles(self, messages: Sequence[Message]) -> list[Message]:
-        result: list[dict[str, Any]] = []
+        result: list[Message] = []
         for before, message in zip([{}, *messages], messages, strict=False):
             if message["role"] == "tool":
                 text = f"<tool_response>{message['content']}</tool_response>"
@@ -174,15 +284,45 @@ class Chat:
             elif message.get("tool_calls"):
                 functions = [call["function"] for call in message["tool_calls"]]
                 calls = [ToolCall(one["name"], one["arguments"]) for one in functions]
-                written = "".join(write_call(call, self._tool_format) for call in calls)
+                written = "".join(write_call(call, self.tool_format) for call in calls)
                 result.append({"role": message["role"], "content": message["content"] + written})
             else:
-                result.append(dict(message))
-        if self._introduction and result[0]["role"] == "system":
-            result[0]["content"] += f"\n\n{self._introduction}"
-        elif self._introduction:
-            result.insert(0, {"role": "system", "content": self._introduction})
-        return list(result)
+                result.append(message)
+        return result
+
+
+def _outline(messages: Sequence[Message], turn: int, mark: str, most_calls: int) -> list[Message]:
+    """Replace the assistant's turns with stand-ins, which call the tools whose results follow.
+
+    What the model wrote could be refused by its own template. `mark` ends the turn at that index.
+    """
+    outline = list(messages)
+    for place, message in enumerate(messages):
+        if message["role"] != "assistant":
+            continue
+        text = mark if place == turn else "."
+        results = list(takewhile(lambda one: one["role"] == "tool", messages[place + 1 :]))
+        if not (results and most_calls):
+            outline[place] = {"role": "assistant", "content": text}
+            continue
+        calls = [ToolCall(one.get("name", "tool"), {"word": "."}) for one in results[:most_calls]]
+        calls[-1] = ToolCall(calls[-1].name, {"word": text})
+        outline[place] = _calling(calls)
+        for number, result in enumerate(results):
+            outline[place + 1 + number] = {**result, "tool_call_id": _call_id(number)}
+    return outline
+
+
+def _calling(calls: Sequence[ToolCall]) -> Message:
+    made = [
+        {"id": _call_id(number), "type": "function", "function": vars(call)}
+        for number, call in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": made}
+
+
+def _call_id(number: int) -> str:
+    return f"call{number:05}"  # Mistral's templates want nine letters and digits
 
 
 def _with_read_arguments(message: Message) -> Message:

@@ -1,16 +1,26 @@
-"""Load a transformers checkpoint the same way for samplers and learners.
+"""Load a transformers checkpoint the same way for samplers and learners, and save it whole.
 
 transformers takes seconds to import, and users' environment files import this package.
 """
 
+import copy
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from rlfuse.config import FLASH, ModelSection
+
+_PROCESSOR_FILES = (
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
 
 
 def locate_model(name: str) -> str:
@@ -23,16 +33,103 @@ def locate_model(name: str) -> str:
     return name
 
 
-def load_model(path: str, device: str, *, dtype: str = "float32") -> Any:
-    """Return the model with dropout off, or the learner would score another policy than sampled."""
-    from transformers import AutoModelForCausalLM
+def load_model(path: str, device: str, *, dtype: str = "float32", long_rope: bool = False) -> Any:
+    """Return the model with dropout off, or the learner would score another policy than sampled.
 
+    With `long_rope`, a model with LongRoPE uses its long factors at every length.
+    """
+    loader = model_class(path)
     with _naming(path):
         # Kernels from the hub depend on the device, so samplers and learners could differ in them.
-        model: Any = AutoModelForCausalLM.from_pretrained(
-            path, dtype=getattr(torch, dtype), use_kernels=False
-        )
-    return model.to(device).eval()
+        model = loader.from_pretrained(path, dtype=getattr(torch, dtype), use_kernels=False)
+    if long_rope:
+        _use_long_rope(model)
+    return freeze_encoders(model).to(device).eval()
+
+
+def model_class(path: str) -> Any:
+    """Some vision-language families have no class for their language model alone."""
+    import transformers as hf
+
+    kind = type(_load_config(path))
+    if kind not in hf.MODEL_FOR_CAUSAL_LM_MAPPING and kind in hf.MODEL_FOR_MULTIMODAL_LM_MAPPING:
+        return hf.AutoModelForMultimodalLM
+    return hf.AutoModelForCausalLM
+
+
+def freeze_encoders(model: Any) -> Any:
+    """Text gives a vision or audio encoder no gradient, so training could only decay it."""
+    if model.config.get_text_config() is not model.config:
+        model.requires_grad_(False)
+        model.get_decoder().requires_grad_(True)
+        model.get_output_embeddings().requires_grad_(True)
+    return model
+
+
+def _use_long_rope(model: Any) -> None:
+    """transformers lets a pass's longest row pick the factors, for all rows and not for the cache.
+
+    Each rotary module is made again from a copy of its config, so the saved one stays as it was.
+    """
+    for name, module in list(model.named_modules()):
+        if hasattr(module, "inv_freq") and _long_ropes(getattr(module, "config", None)):
+            config = copy.deepcopy(module.config)
+            for rope in _long_ropes(config):
+                rope["short_factor"] = rope["long_factor"]
+                if "long_mscale" in rope:
+                    rope["short_mscale"] = rope["long_mscale"]
+            model.set_submodule(name, type(module)(config))
+
+
+def short_rope_length(path: str) -> int | None:
+    """Return the length beyond which a model with LongRoPE changes its factors, if it can."""
+    config = _load_config(path).get_text_config()
+    lengths = [rope["original_max_position_embeddings"] for rope in _long_ropes(config)]
+    return min((one for one in lengths if one < config.max_position_embeddings), default=None)
+
+
+def _long_ropes(config: Any) -> list[dict[str, Any]]:
+    """A config has one set of rotary parameters, or one for each type of layer."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    sets = (one for one in (rope, *rope.values()) if isinstance(one, dict))
+    return [one for one in sets if one.get("rope_type") == "longrope"]
+
+
+def save_model(model: Any, state: dict[str, Tensor], folder: Path) -> None:
+    """Save `state` as the model's, along with all of its checkpoint that was left out of it."""
+    from transformers import MODEL_FOR_MULTIMODAL_LM_MAPPING, AutoModelForMultimodalLM
+    from transformers.utils import cached_file
+
+    generation, path = model.generation_config, model.name_or_path
+    try:
+        generation.validate(strict=True)
+    except ValueError:
+        # transformers loads sampling settings without do_sample, but refuses to save them.
+        generation.do_sample = True
+    is_whole = model.config.architectures == [type(model).__name__]  # and `path` may be gone
+    kind = type(model.config if is_whole else _load_config(path))
+    if kind is not type(model.config) and kind in MODEL_FOR_MULTIMODAL_LM_MAPPING:
+        whole = AutoModelForMultimodalLM.from_pretrained(path, dtype=model.dtype, use_kernels=False)
+        state = _with_language_model(whole, model, state)
+        model, whole.generation_config = whole, generation
+    model.save_pretrained(folder, state_dict=state)
+    if kind in MODEL_FOR_MULTIMODAL_LM_MAPPING:
+        for name in _PROCESSOR_FILES:  # loading a processor would need torchvision
+            with suppress(OSError):
+                shutil.copyfile(str(cached_file(path, name)), folder / name)
+
+
+def _with_language_model(whole: Any, text: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return `whole`'s state, with that of its language model, which was loaded alone as `text`."""
+    names = {module: name for model in (whole, text) for name, module in model.named_modules()}
+    result = dict([*whole.named_parameters(), *whole.named_buffers()])  # tied weights once
+    result = {name: result[name] for name in whole.state_dict() if name in result}
+    for part in ("get_decoder", "get_output_embeddings"):
+        ours, theirs = (names[getattr(model, part)()] + "." for model in (text, whole))
+        for name in state:
+            if name.startswith(ours):
+                result[theirs + name.removeprefix(ours)] = state[name]
+    return result
 
 
 def choose_attention(model: Any, config: ModelSection, device: str) -> None:
@@ -64,11 +161,14 @@ def load_tokenizer(path: str) -> Any:
 
 def context_length(path: str) -> int | None:
     """Return the most tokens that the model takes, where it has a limit."""
+    return getattr(_load_config(path).get_text_config(), "max_position_embeddings", None)
+
+
+def _load_config(path: str) -> Any:
     from transformers import AutoConfig
 
     with _naming(path):
-        config = AutoConfig.from_pretrained(path).get_text_config()
-    return getattr(config, "max_position_embeddings", None)
+        return AutoConfig.from_pretrained(path)
 
 
 def end_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:

@@ -35,8 +35,9 @@ from rlfuse.rollout._records import (
     SegmentBuilder,
     Trajectory,
 )
+from rlfuse.rollout._replies import Reply, ReplyParser
 from rlfuse.rollout._reward import Reward, Score
-from rlfuse.rollout._worker import SamplingWorker
+from rlfuse.rollout._worker import SamplingWorker, score_replies
 from rlfuse.rollout.environments._actions import EnvironmentInteraction
 from rlfuse.rollout.environments._agentgym import DIALECTS, AgentGym
 from rlfuse.rollout.environments._hosted import EnvironmentHost
@@ -71,7 +72,6 @@ class EpisodeWorker(SamplingWorker):
         super().__init__(sampler)
         self._reward = reward
         self.interaction, self.config = interaction, config
-        self.decode = sampler.text
         self.prompter = Prompter(sampler.tokenizer, data)
         self.turn_reward: Callable[..., Any] | None = None
         if config.turn_reward:
@@ -81,6 +81,7 @@ class EpisodeWorker(SamplingWorker):
             template_kwargs=self.prompter.template_kwargs,
             **interaction.chat_options,
         )
+        self.parser = ReplyParser(sampler.tokenizer, sampler.end_ids, self.chat)
 
     def rollout(self, requests: Sequence[Request]) -> list[Group]:
         groups = [[Episode(self, r, index) for index in range(r.count)] for r in requests]
@@ -90,7 +91,7 @@ class EpisodeWorker(SamplingWorker):
         scores = dict.fromkeys(episodes, Score(value=0.0))
         if self._reward and (played := [one for one in episodes if one.error is None]):
             answers = [(one.task, one.answer) for one in played]
-            scores.update(zip(played, self._reward.score(answers), strict=True))
+            scores.update(zip(played, score_replies(self._reward, answers), strict=True))
         return [
             Group(task=r.task, trajectories=tuple(one.trajectory(scores[one]) for one in group))
             for r, group in zip(requests, groups, strict=True)
@@ -145,7 +146,7 @@ class Episode:
         self._counts: dict[str, float] = defaultdict(float)
         self._limit: str | None = None
         self.task = request.task
-        self.answer = ""
+        self.answer = Reply(text="", content="")  # the last turn, or the part that it marked
         self.error: str | None = None
 
     def play(self, batcher: _TurnBatcher) -> None:
@@ -170,10 +171,11 @@ class Episode:
             seed = _derive(self._request.seed, self._index, len(self._turns))
             (completion,) = batcher.submit((Prompt(tokens, 1, seed), sampling)).result()
             self._segments.add(tokens, completion)
+            parse = partial(self._worker.parser.parse, tokens, completion)
+            self.answer = within(self._config.timeout, "tools.format", parse)
             history = list(self._messages)
+            self._messages.append({"role": "assistant", "content": self.answer.text})
             self._turns.append(Turn(completion=completion, message=len(history)))
-            self.answer = self._worker.decode(completion)
-            self._messages.append({"role": "assistant", "content": self.answer})
 
             feedback = session.respond(self.answer)
             replies = self._record(feedback)
@@ -203,7 +205,8 @@ class Episode:
         turn = self._turns[-1]
         turn.reward, turn.action = feedback.reward, feedback.action
         if feedback.answer is not None:
-            self.answer = feedback.answer
+            marked = feedback.answer
+            self.answer = replace(self.answer, text=marked, content=marked, thinking_opened=False)
         for name, count in feedback.counts.items():
             self._counts[name] += count
         replies = self._add(feedback.messages)
@@ -235,7 +238,7 @@ class Episode:
         cut = bool(self._turns) and self._turns[-1].completion.truncated
         return Trajectory(
             segments=(self._segment(rewards),) if scored else (),
-            text=self.answer,
+            text=self.answer.text,
             reward=math.fsum(rewards) if scored else math.nan,
             truncated=scored and (self._limit is not None or cut),
             error=error,

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 from rlfuse._user_code import describe_error
 from rlfuse.data import Task
 from rlfuse.rollout._chat import Message
+from rlfuse.rollout._replies import Reply
 
 _Result = TypeVar("_Result")
 
@@ -34,7 +35,7 @@ class Session(Protocol):
     def begin(self, task: Task, messages: Sequence[Message], seed: int) -> Sequence[Message]:
         """Return the first messages, given the task's own."""
 
-    def respond(self, text: str) -> Feedback:
+    def respond(self, reply: Reply) -> Feedback:
         """Answer one turn of the model."""
 
     def close(self) -> None:

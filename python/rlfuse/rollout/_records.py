@@ -82,9 +82,6 @@ class Sampler(Protocol):
     def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Completion]]:
         """Return each prompt's completions."""
 
-    def text(self, completion: Completion) -> str:
-        """Decode, without special tokens."""
-
     def load_weights(self, weights: Weights) -> None:
         """Wake if asleep, and sample with these weights from now on."""
 

@@ -45,9 +45,6 @@ class TransformersSampler:
                 groups[index] = [next(completions) for _ in range(prompts[index].count)]
         return groups
 
-    def text(self, completion: Completion) -> str:
-        return answer_text(completion, self.tokenizer, self.end_ids)
-
     @torch.no_grad()
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         self._move(self._device)
@@ -166,12 +163,6 @@ class TransformersSampler:
         return any(text in tail for text in stop)
 
 
-def answer_text(completion: Completion, tokenizer: Any, end_ids: frozenset[int]) -> str:
-    tokens = completion.tokens
-    spoken = tokens[:-1] if tokens and tokens[-1] in end_ids else tokens
-    return str(tokenizer.decode(spoken, skip_special_tokens=True))
-
-
 def as_tensors(weights: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
     with warnings.catch_warnings():
         # Arrays in Ray's store are read-only, and samplers only read them.
@@ -207,6 +198,8 @@ def _attends_to_all(model: Any) -> bool:
         and not getattr(model, "_is_stateful", False)
         and not getattr(config, "sliding_window", None)
         and not getattr(config, "attention_chunk_size", None)
+        # Phi-3 drops a short cache that a long input follows, as LongRoPE would outdate it.
+        and (getattr(config, "rope_parameters", None) or {}).get("rope_type") != "longrope"
         and set(getattr(config, "layer_types", None) or ()) <= {"full_attention"}
     )
 

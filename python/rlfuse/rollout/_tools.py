@@ -7,7 +7,6 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TextIO, cast
 
 import anyio
@@ -18,9 +17,9 @@ from mcp import ClientSession, StdioServerParameters, stdio_client, types
 from rlfuse._subprocess import REPEATABLE, guarded, with_output
 from rlfuse.config import EpisodeSection, ToolsSection
 from rlfuse.data import Task
-from rlfuse.rollout._chat import Message
-from rlfuse.rollout._interaction import EpisodeError, Feedback, overdue, shortened, within
-from rlfuse.rollout._replies import Reply, ToolCall, find_parser
+from rlfuse.rollout._chat import Message, ToolCall
+from rlfuse.rollout._interaction import EpisodeError, Feedback, overdue, shortened
+from rlfuse.rollout._replies import Reply
 
 _MAX_LOG_BYTES = 1 << 20
 # The SDK's second major version renamed it.
@@ -38,7 +37,6 @@ class ToolInteraction:
 
     def __init__(self, config: ToolsSection, limits: EpisodeSection) -> None:
         self._config, self._limits = config, limits
-        self._parse = find_parser(config.format)
         self._slots = threading.Semaphore(config.concurrency)
         self._lock = threading.Lock()
         try:
@@ -61,8 +59,7 @@ class ToolInteraction:
     def close(self) -> None:
         self._server.close()
 
-    def respond(self, text: str) -> Feedback:
-        reply: Reply = within(self._limits.timeout, "tools.format", partial(self._parse, text))
+    def respond(self, reply: Reply) -> Feedback:
         results = [self._call(call) for call in reply.calls]
         messages = [
             {
@@ -100,8 +97,8 @@ class _ToolSession:
     def begin(self, task: Task, messages: Sequence[Message], seed: int) -> Sequence[Message]:
         return messages
 
-    def respond(self, text: str) -> Feedback:
-        return self._tools.respond(text)
+    def respond(self, reply: Reply) -> Feedback:
+        return self._tools.respond(reply)
 
     def close(self) -> None:
         pass

@@ -17,13 +17,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
 from rlfuse.config import ModelSection, RolloutSection
-from rlfuse.rollout._checkpoint import context_length, end_token_ids, load_tokenizer
+from rlfuse.rollout._checkpoint import (
+    context_length,
+    end_token_ids,
+    load_tokenizer,
+    model_class,
+    short_rope_length,
+)
 from rlfuse.rollout._records import Completion, Prompt, Sampling, Support
-from rlfuse.rollout._sampler import answer_text, as_tensors, kept_probs
+from rlfuse.rollout._sampler import as_tensors, kept_probs
 
 _ROUNDING = 0.15  # of a log-prob from bf16 logits near 30
 _RECORDER = "rlfuse.rollout._vllm_support:SupportRecorder"
@@ -69,9 +74,6 @@ class VllmSampler:
             self._add_support(completions, [len(one["prompt_token_ids"]) for one in inputs])
         in_order = iter(completions)
         return [[next(in_order) for _ in range(prompt.count)] for prompt in prompts]
-
-    def text(self, completion: Completion) -> str:
-        return answer_text(completion, self.tokenizer, self.end_ids)
 
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         tensors = self._format.convert(as_tensors(weights))
@@ -169,6 +171,8 @@ def _start(model: ModelSection, config: RolloutSection, device: str) -> Any:
         built_for = current_platform.device_type or "no device that it finds here"
         raise ValueError(f"rollout.engine: the worker is on {device}, but vLLM is for {built_for}")
     on_gpu = device != "cpu"
+    # vLLM uses LongRoPE's long factors throughout if its length limit is beyond the short ones'.
+    limit = short_rope_length(model.path) if model.long_rope is False else None
     return LLM(
         model.path,
         dtype=model.dtype,
@@ -176,7 +180,7 @@ def _start(model: ModelSection, config: RolloutSection, device: str) -> Any:
         distributed_executor_backend="mp" if config.tensor_parallel_size > 1 else "uni",
         gpu_memory_utilization=config.gpu_memory_utilization,
         max_num_seqs=config.batch_size,
-        max_model_len=-1,  # the model's own, or as much as the cache holds
+        max_model_len=limit or -1,  # -1 is the model's own, or as much as the cache holds
         enable_sleep_mode=on_gpu and config.placement != "separate",
         enforce_eager=not on_gpu,  # compiling for a CPU takes minutes
         generation_config="vllm",  # not the checkpoint's top-k and penalties
@@ -224,7 +228,7 @@ def _is_our_checkout(entry: str) -> bool:
 
 def load_skeleton(path: str) -> Any:
     """Return the model without its values. Unlike one made from a config, it knows its renaming."""
-    return AutoModelForCausalLM.from_pretrained(path, device_map="meta", use_kernels=False)
+    return model_class(path).from_pretrained(path, device_map="meta", use_kernels=False)
 
 
 class CheckpointFormat:

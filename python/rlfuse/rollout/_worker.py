@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from itertools import groupby
 
 from rlfuse.config import DataSection, ModelSection, RolloutSection
+from rlfuse.data import Task
 from rlfuse.rollout._chat import Prompter
 from rlfuse.rollout._checkpoint import choose_attention, load_model, load_tokenizer
 from rlfuse.rollout._records import (
@@ -18,7 +19,8 @@ from rlfuse.rollout._records import (
     Trajectory,
     Weights,
 )
-from rlfuse.rollout._reward import Reward
+from rlfuse.rollout._replies import Reply, ReplyParser
+from rlfuse.rollout._reward import Reward, Score
 from rlfuse.rollout._sampler import TransformersSampler
 
 
@@ -33,7 +35,9 @@ def make_sampler(model: ModelSection, rollout: RolloutSection, *, device: str) -
         from rlfuse.rollout._vllm import VllmSampler
 
         return VllmSampler(model, rollout, device)
-    lm = load_model(model.path, device, dtype=model.dtype)
+    lm = load_model(model.path, device, dtype=model.dtype, long_rope=model.long_rope is not False)
+    # Its auxiliary loss, which sampling has no use for, fails on a cached step.
+    lm.config.get_text_config().output_router_logits = False
     choose_attention(lm, model, device)
     return TransformersSampler(lm, load_tokenizer(model.path), rollout.batch_size)
 
@@ -58,6 +62,7 @@ class SingleTurnWorker(SamplingWorker):
     def __init__(self, sampler: Sampler, data: DataSection, reward: Reward) -> None:
         super().__init__(sampler)
         self._prompter = Prompter(sampler.tokenizer, data)
+        self._parser = ReplyParser(sampler.tokenizer, sampler.end_ids, self._prompter.chat)
         self._reward = reward
 
     def rollout(self, requests: Sequence[Request]) -> list[Group]:
@@ -74,26 +79,31 @@ class SingleTurnWorker(SamplingWorker):
         prompts = [Prompt(self._prompter.encode(r.task), r.count, r.seed) for r in requests]
         sampled = self._sampler.sample(prompts, requests[0].sampling)
         answers = [
-            (request.task, self._sampler.text(completion))
-            for request, completions in zip(requests, sampled, strict=True)
+            (request.task, self._parser.parse(prompt.tokens, completion))
+            for request, prompt, completions in zip(requests, prompts, sampled, strict=True)
             for completion in completions
         ]
-        scored = zip(answers, self._reward.score(answers), strict=True)
+        scored = zip(answers, score_replies(self._reward, answers), strict=True)
         groups = []
         for request, prompt, completions in zip(requests, prompts, sampled, strict=True):
             trajectories = tuple(
                 Trajectory(
                     segments=_segments(prompt, completion),
-                    text=text,
+                    text=reply.text,
                     reward=score.value,
                     truncated=completion.truncated,
                     error=score.error,
                     metrics=score.metrics,
                 )
-                for completion, ((_, text), score) in zip(completions, scored, strict=False)
+                for completion, ((_, reply), score) in zip(completions, scored, strict=False)
             )
             groups.append(Group(task=request.task, trajectories=trajectories))
         return groups
+
+
+def score_replies(reward: Reward, answers: Sequence[tuple[Task, Reply]]) -> list[Score]:
+    texts = [(task, reply.text) for task, reply in answers]
+    return reward.score(texts, [reply.parts() for _, reply in answers])
 
 
 def _segments(prompt: Prompt, completion: Completion) -> tuple[Segment, ...]:

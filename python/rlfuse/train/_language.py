@@ -11,6 +11,7 @@ from itertools import chain
 from typing import Any
 
 from rlfuse import _user_code
+from rlfuse._subprocess import locate_command
 from rlfuse.config import ANSWER_TOKENS, ARITHMETIC, DataSection, LanguageConfig, refuse
 from rlfuse.data import Source, Task, column_notes, load_splits
 from rlfuse.rewards import RewardFunction
@@ -27,7 +28,6 @@ from rlfuse.rollout import (
     SingleTurnWorker,
     check_engine,
     context_length,
-    locate_command,
     locate_model,
     make_interaction,
     make_reward,
@@ -37,10 +37,14 @@ from rlfuse.rollout import (
 from rlfuse.train._job import ActorLayout, Job, Plan, State, Summary
 from rlfuse.train._learner import PolicyLearner
 from rlfuse.train._plan import Rollout, TaskPlan
-from rlfuse.train._preflight import fitting_tasks
+from rlfuse.train._preflight import fitting_tasks, needs_long_rope, tool_format_notes
 
 _ARITHMETIC_TOKENS = 12  # a sum's sentence
 _BATCH_RETRIES = 2
+_LONG_ROPE = (
+    "Sequences may pass the model's original_max_position_embeddings, so all of them get "
+    "LongRoPE's long factors (model.long_rope)"
+)
 WorkerFactory = Callable[[Sampler], RolloutWorker[Request, Group]]
 
 
@@ -64,7 +68,13 @@ def task_job(
     notes += [*column_notes(train[0], config.data.prompt_template), *scorer.notes]
     worker = partial(_single_turn_worker, data=config.data, reward=scorer)
     return language_job(
-        config, train, val, worker, reward_source=f"reward {scorer.name}", notes=notes
+        config,
+        train,
+        val,
+        worker,
+        reward_source=f"reward {scorer.name}",
+        notes=notes,
+        single_turn=True,
     )
 
 
@@ -90,6 +100,8 @@ def _episode_job(
         for_workers.env.url = server.url
 
     train, val, notes = fitting_tasks(config, train, val)
+    if config.tools.command:
+        notes += tool_format_notes(config)
     for_workers.episode.max_tokens = _token_limit(config)
     worker = partial(_episode_worker, config=for_workers, reward=reward)
     sources = [f"environment {config.env.name}" if config.env.name else "MCP tools"]
@@ -223,10 +235,12 @@ def language_job(
     reward_source: str,
     notes: Sequence[str] = (),
     fallible: bool = False,
+    single_turn: bool = False,
 ) -> Job[Request, Group]:
     """`worker` is called in each rollout actor. `reward_source` says where rewards come from.
 
-    A `fallible` worker gets more tries, as one server's death can cost it a whole batch.
+    A `fallible` worker gets more tries, as one server's death can cost it a whole batch. With
+    `single_turn`, the tasks' own prompts are the only ones.
     """
     rollout = config.rollout
     rollout.max_new_tokens = rollout.max_new_tokens or ANSWER_TOKENS
@@ -253,7 +267,11 @@ def language_job(
         f"{reward_source}: {config.train.steps} steps of {plan.prompts_per_step} prompts x "
         f"{plan.group_size} answers of up to {rollout.max_new_tokens} tokens"
     )
-    located = replace(config, model=replace(config.model, path=locate_model(config.model.path)))
+    long_rope = needs_long_rope(config, (val, train) if single_turn else None)
+    if long_rope and config.model.long_rope is None:
+        notes = [*notes, _LONG_ROPE]
+    model = replace(config.model, path=locate_model(config.model.path), long_rope=long_rope)
+    located = replace(config, model=model)
     return Job(
         config=config,
         description="\n".join([headline, *notes]),

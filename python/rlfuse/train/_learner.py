@@ -1,7 +1,7 @@
 """The learner of a language model. All ranks get the whole batch, and take the same decisions."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
@@ -26,11 +26,12 @@ from rlfuse.train._preflight import domain_of
 from rlfuse.train._ranks import Ranks, local
 
 STATE_VERSION = 1
+_FAR_BEYOND_ROUNDING = 0.1  # of a log-prob
 
 
 class PolicyLearner:
     def __init__(self, config: LanguageConfig, *, device: str) -> None:
-        self._keys = config.algorithm
+        self._config, self._keys = config, config.algorithm
         self._ranks, self._offload = Ranks(device), HostOffload()
         self._seed, self._steps = config.run.seed, 0
         with self._seeded():
@@ -51,6 +52,8 @@ class PolicyLearner:
             step, useful, shared = self._prepare(groups)
             loss, norm = self._optimize(step, useful, shared)
         step.metrics.update(_start_metrics(step))
+        if step.number == 1:  # no sample is stale yet
+            step.notes += _gap_notes(step.metrics, self._config)
         if self._kl and shared.ref_logprobs is not None:
             logprobs, live = (step.old_logprobs, shared.ref_logprobs), step.batch.live
             kl = ops.token_kl(*logprobs, live, estimator=self._kl.estimator)
@@ -254,6 +257,27 @@ def _start_metrics(step: StepData) -> dict[str, float]:
     if len(gaps):
         metrics |= {"logprob_gap": float(gaps.max()), "logprob_gap_mean": float(gaps.mean())}
     return metrics
+
+
+def _gap_notes(metrics: Mapping[str, float], config: LanguageConfig) -> list[str]:
+    """In bf16 single tokens can be far apart, as where rounding picks another expert."""
+    largest, mean = metrics.get("logprob_gap", 0), metrics.get("logprob_gap_mean", 0)
+    if (largest if config.model.dtype == "float32" else mean) <= _FAR_BEYOND_ROUNDING:
+        return []
+    causes = [
+        "a model whose output depends on padding, the cache or the other rows of a pass (rotary "
+        "scaling that follows the length, recurrent layers, experts with a capacity)",
+        "an attention kernel that lacks one of its features (try model.attention=eager)",
+    ]
+    if config.model.dtype != "float32":
+        causes.append("a model that needs more precision (try model.dtype=float32)")
+    if config.rollout.engine == "vllm":
+        causes.append("vLLM's own version of the model (try rollout.engine=transformers)")
+    return [
+        f"the sampler's and the learner's log-probs disagree far beyond rounding, by up to "
+        f"{largest:.2g} and {mean:.2g} on average, so the run trains on another policy than it "
+        f"samples. Likely causes: {'; '.join(causes)}"
+    ]
 
 
 class HostOffload:

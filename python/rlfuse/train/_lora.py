@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from rlfuse.config import ALL_LINEAR, ModelSection
 
 _ADAPTER = "default"
+_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 Gather = Callable[[Tensor], Tensor]  # makes a shard whole
 
@@ -37,11 +38,15 @@ def _targets(lm: Any, wanted: list[str]) -> list[str]:
     linear = [
         name
         for name, module in lm.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not head
+        if isinstance(module, nn.Linear | Conv1D)
+        and module is not head
+        and module.weight.requires_grad
     ]
+    usual = [name for name in linear if _takes_adapter(lm, name)]
     targets: dict[str, None] = {}
     for end in wanted:
-        found = [name for name in linear if end == ALL_LINEAR or f".{name}".endswith(f".{end}")]
+        found = [name for name in linear if f".{name}".endswith(f".{end}")]
+        found = usual if end == ALL_LINEAR else found
         if not found:
             names = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linear))
             raise ValueError(
@@ -49,6 +54,13 @@ def _targets(lm: Any, wanted: list[str]) -> list[str]:
             )
         targets |= dict.fromkeys(found)
     return list(targets)
+
+
+def _takes_adapter(lm: Any, name: str) -> bool:
+    if lm.config.model_type in _MAMBA_TYPES and name.endswith(".out_proj"):
+        return False  # peft refuses it, as the state-space kernels read the weight itself
+    # Some routers of experts are linear layers that return their choices too.
+    return "Router" not in type(lm.get_submodule(name)).__name__
 
 
 def merged_weights(lm: Any, whole: Gather) -> Iterator[tuple[str, Tensor]]:

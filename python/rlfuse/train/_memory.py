@@ -10,7 +10,7 @@ from torch import nn
 from rlfuse.config import LanguageConfig
 from rlfuse.models import layers
 from rlfuse.ops import GPU_CHUNK_ROWS
-from rlfuse.rollout import locate_model
+from rlfuse.rollout import freeze_encoders, locate_model, model_class
 from rlfuse.train._lora import add_adapters, merged_weights
 
 _FP32 = 4
@@ -47,13 +47,12 @@ class Estimate:
 
 
 def estimate(config: LanguageConfig) -> Estimate:
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
+    path = locate_model(config.model.path)
     with torch.device("meta"):
-        lm = AutoModelForCausalLM.from_config(
-            AutoConfig.from_pretrained(locate_model(config.model.path))
-        )
-        parameters = changed = _count(lm)
+        lm = freeze_encoders(model_class(path).from_config(AutoConfig.from_pretrained(path)))
+        parameters, changed = _count(lm), _count(lm, trained=True)
         if config.model.lora_rank:
             add_adapters(lm, config.model)
             changed = sum(weight.numel() for _, weight in merged_weights(lm, lambda whole: whole))

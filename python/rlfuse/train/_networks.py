@@ -1,5 +1,6 @@
 """A model in training: this rank's share of it, and its passes over a batch."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from rlfuse import models, ops
 from rlfuse.config import LanguageConfig
 from rlfuse.models import checkpoint_layers, layers
 from rlfuse.ops import CustomObjective, Objective
-from rlfuse.rollout import choose_attention, load_model, load_tokenizer
+from rlfuse.rollout import choose_attention, load_model, load_tokenizer, save_model
 from rlfuse.train._batches import Batch, MicroBatch, micro_batch_rows
 from rlfuse.train._job import State
 from rlfuse.train._lora import add_adapters, merged_weights, plain_state
@@ -103,7 +104,7 @@ class Network:
         """`wrap` makes the module to train out of the causal model at `model.path`."""
         self._config, self._ranks = config.train, ranks
         # In fp32 whatever `model.dtype` is: in bf16 a step at a small learning rate rounds away.
-        lm = load_model(config.model.path, "cpu")
+        lm = load_model(config.model.path, "cpu", long_rope=config.model.long_rope is not False)
         choose_attention(lm, config.model, str(ranks.device))
         if config.model.lora_rank:
             add_adapters(lm, config.model)
@@ -150,8 +151,16 @@ class Network:
         }
 
     def load_state_dict(self, state: State) -> None:
-        self._ranks.scatter(self._trained, state["model"])
-        self.optimizer.load_state_dict(state["optimizer"])
+        frozen = dict(self.model.named_parameters()).keys() - self._trained.keys()
+
+        def trained(saved: Any) -> Any:
+            """Older checkpoints also hold a vision encoder, or its adapters."""
+            if not isinstance(saved, dict):
+                return saved
+            return {k: x for k, x in saved.items() if re.sub(r"lora_.*", "weight", k) not in frozen}
+
+        self._ranks.scatter(self._trained, trained(state["model"]))
+        self.optimizer.load_state_dict({k: trained(x) for k, x in state["optimizer"].items()})
 
 
 class PolicyNetwork(Network):
@@ -216,17 +225,10 @@ class PolicyNetwork(Network):
         """Return on rank 0 all that training changes, as the plain model's parameters."""
         if self._adapted:
             return self._ranks.gather(merged_weights(self.model, self._ranks.whole), copy=False)
-        return self._ranks.gather(self.model.named_parameters(), copy=False)
+        return self._ranks.gather(self._trained.items(), copy=False)
 
     def save(self, folder: Path) -> None:
         state = self._ranks.gather(plain_state(self.model, self._ranks.whole), copy=False)
-        if self._ranks.rank != 0:
-            return
-        generation = self.model.generation_config
-        try:
-            generation.validate(strict=True)
-        except ValueError:
-            # transformers loads sampling settings without do_sample, but refuses to save them.
-            generation.do_sample = True
-        self.model.save_pretrained(folder, state_dict=state)
-        self._tokenizer.save_pretrained(folder)
+        if self._ranks.rank == 0:
+            save_model(self.model, state, folder)
+            self._tokenizer.save_pretrained(folder)

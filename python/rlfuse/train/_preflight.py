@@ -11,10 +11,26 @@ import numpy as np
 
 from rlfuse.config import LanguageConfig
 from rlfuse.data import Task, select
-from rlfuse.rollout import Prompter, context_length, load_tokenizer, locate_model
+from rlfuse.rollout import (
+    Chat,
+    Prompter,
+    ReplyParser,
+    context_length,
+    load_tokenizer,
+    locate_model,
+    short_rope_length,
+)
 
 _BATCH = 256
 _ADDED_TOKENS = 8  # more than a tokenizer puts around a text
+_ANY_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "lookup",
+        "description": "Looks a word up",
+        "parameters": {"type": "object", "properties": {"word": {"type": "string"}}},
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +52,52 @@ def fitting_tasks(
     val, val_notes = _fitting(val, "validation", prompter, limit)
     train, train_notes = _fitting(train, "training", prompter, limit)
     return train, val, train_notes + val_notes
+
+
+def needs_long_rope(
+    config: LanguageConfig, prompts: Sequence[Sequence[Task]] | None
+) -> bool | None:
+    """Samplers and learners must agree on LongRoPE's factors, so a run keeps to one set.
+
+    `prompts` are None where they grow during a rollout. A model without LongRoPE gets None.
+    """
+    path, chosen = locate_model(config.model.path), config.model.long_rope
+    if (short := short_rope_length(path)) is None:
+        if chosen is not None:
+            raise ValueError("model.long_rope would do nothing: the model has no LongRoPE")
+        return None
+    room = short - (config.rollout.max_new_tokens or 0)
+    if config.has_episodes:
+        passes = (config.episode.max_tokens or math.inf) > short
+    elif prompts is None:
+        passes = (config.data.max_prompt_length or math.inf) > room
+    else:
+        prompter = Prompter(load_tokenizer(path), config.data)
+        passes = any(n > room for tasks in prompts for n in _lengths(tasks, prompter, room))
+    if passes and chosen is False:
+        raise ValueError(
+            f"model.long_rope=false, but a prompt and its answer may pass the model's "
+            f"original_max_position_embeddings={short}, where LongRoPE's short factors end"
+        )
+    return bool(passes or chosen)
+
+
+def tool_format_notes(config: LanguageConfig) -> list[str]:
+    """Raise unless the model's tool calls can be read. Its template alone decides that."""
+    tokenizer, tools = load_tokenizer(locate_model(config.model.path)), config.tools
+    chat = Chat(
+        tokenizer,
+        tools=[_ANY_TOOL],
+        tool_format=tools.format,
+        tool_prompt=tools.prompt,
+        template_kwargs=config.data.chat_template_kwargs,
+    )
+    if not ReplyParser(tokenizer, (), chat).misses_calls:
+        return []
+    return [
+        f"tools.format={tools.format} can't read calls as the model's chat template writes them, "
+        "so tools may never run; in a new run, leave tools.format unset"
+    ]
 
 
 def domain_of(task: Task, group_key: str) -> str:

@@ -34,7 +34,7 @@ FORMAT_VERSION = 1
 
 _LOCK = ".lock"
 # Keys whose default is for new runs only, with what a run did that doesn't record them.
-_LATER_KEYS = {"train.sample_below": None}
+_LATER_KEYS = {"train.sample_below": None, "tools.format": "hermes"}
 
 
 def run_config(source: ConfigSource) -> Any:

@@ -126,12 +126,13 @@ class ChatEngine:
         return answer
 
     def _choice(self, call: ChatCall, index: int, completion: Completion) -> dict[str, Any]:
-        text = self._sampler.text(completion)
+        spoken = [token for token in completion.tokens if token not in self._sampler.end_ids]
+        text = self._sampler.tokenizer.decode(spoken, skip_special_tokens=True)
         text = text[: min((text.find(s) for s in _stops(call.request) if s in text), default=None)]
-        reply = self._read(text) if _tools(call.request) else Reply(text)
-        message: dict[str, Any] = {"role": "assistant", "content": reply.text}
+        reply = self._read(text) if _tools(call.request) else Reply(text=text, content=text)
+        message: dict[str, Any] = {"role": "assistant", "content": reply.content}
         if reply.calls:
-            message["content"] = reply.text or None
+            message["content"] = reply.content.strip() or None
             message["tool_calls"] = [
                 {
                     "id": _call_id(call.seed, index, place),
@@ -156,10 +157,11 @@ class ChatEngine:
 
     def _read(self, text: str) -> Reply:
         try:
-            return self._parse(text)
+            content, calls = self._parse(text)
+            return Reply(text=text, content=content, calls=calls)
         except Exception as error:  # a user's parser, on a call that is malformed
             warnings.warn(f"the tool-call parser failed: {describe_error(error)}", stacklevel=1)
-            return Reply(text)
+            return Reply(text=text, content=text)
 
 
 def _sampling(call: ChatCall, room: int) -> Sampling:

@@ -13,6 +13,7 @@ from rlfuse.config import EnvSection, EpisodeSection
 from rlfuse.data import Task
 from rlfuse.rollout._chat import Message
 from rlfuse.rollout._interaction import EpisodeError, Feedback, shortened, within
+from rlfuse.rollout._replies import Reply
 from rlfuse.rollout.environments._interface import Environment
 
 MAX_TURN_CHARS = 1_000_000  # the rest of a turn isn't searched
@@ -73,14 +74,15 @@ class EnvironmentInteraction:
             raise EpisodeError(f"env.prompt must return chat messages, got {result!r:.60}")
         return result
 
-    def read(self, text: str) -> tuple[str, bool]:
-        """Return the action or the final answer, and whether it is final."""
+    def read(self, reply: Reply) -> tuple[str | None, bool]:
+        """Return the action or the final answer, if one is marked, and whether the episode ends."""
         if isinstance(self._parser, str):
-            return read_turn(text) if self._parser == "react" else (text, False)
-        action = within(self._limits.timeout, "env.action_parser", partial(self._parser, text))
+            return read_turn(reply.content) if self._parser == "react" else (reply.text, False)
+        call = partial(self._parser, reply.text)
+        action = within(self._limits.timeout, "env.action_parser", call)
         if not isinstance(action, str | None):
             raise EpisodeError(f"env.action_parser must return text or None, got {action!r:.60}")
-        return (text, True) if action is None else (action, False)
+        return action, action is None
 
 
 class _EnvironmentSession:
@@ -91,9 +93,9 @@ class _EnvironmentSession:
         observation = self._interaction.observation(self._environment.reset(task, seed) or "")
         return self._interaction.opening(messages, observation)
 
-    def respond(self, text: str) -> Feedback:
-        action, final = self._interaction.read(text)
-        if final:
+    def respond(self, reply: Reply) -> Feedback:
+        action, final = self._interaction.read(reply)
+        if final or action is None:
             return Feedback(done=True, answer=action)
         observation, reward, done = self._environment.step(action)
         message = {"role": "user", "content": self._interaction.observation(observation)}
@@ -103,16 +105,16 @@ class _EnvironmentSession:
         self._environment.close()
 
 
-def read_turn(text: str) -> tuple[str, bool]:
+def read_turn(content: str) -> tuple[str, bool]:
     """Return the action or the final answer, and whether it is final.
 
     The first mark counts, since a model that runs on makes up what follows its action. Without a
-    mark, the whole turn is the action, and the environment says what it makes of it.
+    mark, the whole content is the action, and the environment says what it makes of it.
     """
-    spoken = text[:MAX_TURN_CHARS].rpartition("</think>")[2]
+    spoken = content[:MAX_TURN_CHARS]
     mark = _MARK.search(spoken)
     if mark is None:
-        return text.strip(), False
+        return content.strip(), False
     rest = spoken[mark.end() :].strip()
     if mark[1]:
         return rest.partition(f"</{mark[1]}>")[0].strip(), mark[1].lower() == "response"
