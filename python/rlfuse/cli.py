@@ -73,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="rlfuse", description="Reinforcement learning for language models, on fused kernels."
     )
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for add in (_add_train, _add_eval, _add_data, _add_plot):
+    for add in (_add_train, _add_eval, _add_data, _add_plot, _add_report):
         add(commands)
     about = "list the backends, and check each usable one against the reference"
     check = commands.add_parser("doctor", help=about, description=about.capitalize() + ".")
@@ -151,6 +151,16 @@ def _add_plot(commands: Any) -> None:
     plot.set_defaults(run=_plot)
 
 
+def _add_report(commands: Any) -> None:
+    about = "write a run's troubles, curves and rollouts as one HTML page"
+    report = commands.add_parser("report", help=about, description=f"W{about[1:]}.")
+    report.add_argument("folder", type=Path, metavar="RUN", help="a run's folder")
+    report.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="default: RUN/report.html"
+    )
+    report.set_defaults(run=_report)
+
+
 def _train(arguments: argparse.Namespace) -> None:
     if not arguments.dry_run and (arguments.gpus, arguments.gpu_memory) != (None, None):
         raise ValueError("--gpus and --gpu-memory need --dry-run")
@@ -206,3 +216,9 @@ def _plot(arguments: argparse.Namespace) -> None:
         smooth=arguments.smooth,
     )
     print(f"Wrote {path}")
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from rlfuse.train import write_report
+
+    print(f"Wrote {write_report(arguments.folder.expanduser(), arguments.output)}")

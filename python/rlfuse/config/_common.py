@@ -57,6 +57,13 @@ class LogSection:
         at_least(0),
         free=True,
     )
+    rollouts: int = key(
+        64,
+        "attempts of a step and of a validation to write in `rollouts/`, with all their fields",
+        at_least(0),
+        free=True,
+    )
+    rollouts_every: int = key(1, "steps between those of training", at_least(1), free=True)
     tensorboard: bool = key(False, "write the metrics in `tensorboard/` too", free=True)
     wandb: bool = key(False, "send the metrics and the config to Weights & Biases", free=True)
     wandb_project: str | None = key(None, "the project there", GIVEN, shown="`rlfuse`", free=True)

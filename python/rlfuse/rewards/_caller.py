@@ -19,6 +19,7 @@ from rlfuse.rewards._builtin import equivalent, good_accuracy
 from rlfuse.rewards._custom import Arguments, Part, RewardFunction
 
 _LOAD_SECONDS = 900.0  # a reward's file may load a model
+_MAX_DEPTH = 8  # a returned dict may hold itself
 _PATIENCE = 0.25  # seconds; a function that gets through a batch sooner keeps to one process
 
 
@@ -27,7 +28,7 @@ class PartScore:
     value: float = math.nan
     error: str | None = None  # completes "reward NAME ..."
     timed_out: bool = False
-    details: Mapping[str, float] = field(default_factory=dict)  # a returned dict's other numbers
+    details: Mapping[str, Any] = field(default_factory=dict)  # the rest of a returned dict, as JSON
 
 
 class Caller:
@@ -95,18 +96,29 @@ def _call(part: Part, function: RewardFunction, arguments: Arguments) -> PartSco
 def _read_result(result: Any) -> PartScore:
     named = result if isinstance(result, Mapping) else {}
     value = named.get("score", result)
+    details = {str(name): _plain(x) for name, x in named.items() if name != "score"}
     if value is None:
-        return PartScore()
+        return PartScore(details=details)
     if isinstance(value, str) or not hasattr(value, "__float__") or math.isinf(value):
         return PartScore(
             error=f"must return a number (finite), None or a dict with 'score', got {result!r:.60}"
         )
-    details = {
-        str(name): float(x)
-        for name, x in named.items()
-        if name != "score" and isinstance(x, Real) and math.isfinite(x)
-    }
     return PartScore(float(value), details=details)
+
+
+def _plain(value: Any, depth: int = _MAX_DEPTH) -> Any:
+    """As JSON holds it, so that any process can load it. Other objects become their text."""
+    if hasattr(value, "tolist"):  # arrays, tensors and their scalars
+        value = value.tolist()
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if isinstance(value, Real):
+        return float(value) if math.isfinite(value) else None
+    if depth and isinstance(value, Mapping):
+        return {str(name): _plain(x, depth - 1) for name, x in value.items()}
+    if depth and isinstance(value, list | tuple | set):
+        return [_plain(x, depth - 1) for x in value]
+    return str(value)
 
 
 class _LoadedParts:

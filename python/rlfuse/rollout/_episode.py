@@ -249,6 +249,7 @@ class Episode:
                 "episode/turns": len(self._turns),
             },
             transcript=self._transcript(rewards),
+            reward_parts=score.parts,
         )
 
     def _segment(self, rewards: Sequence[float]) -> Segment:

@@ -173,6 +173,8 @@ class Trajectory:
     error: str | None = None  # what went wrong, for the user
     metrics: Mapping[str, float] = field(default_factory=dict)  # logged as means over a step
     transcript: tuple[Mapping[str, Any], ...] = ()  # the messages of several turns, as JSON
+    # By label, each reward function's `score` and whatever else its dict held, as JSON.
+    reward_parts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -46,6 +46,7 @@ class Score:
     value: float  # NaN when missing
     error: str | None = None  # why it is missing, without the task's origin
     metrics: Mapping[str, float] = field(default_factory=dict)
+    parts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # as `reward_parts`
 
 
 def make_reward(
@@ -277,14 +278,18 @@ def _probe(gold: Any, reply: str = "") -> Arguments:
 
 def _combine(parts: Sequence[Part], scores: Sequence[PartScore]) -> Score:
     """One missing part makes the sum missing: without it, the answer would be ranked wrongly."""
-    value, errors, metrics = 0.0, [], {}
+    value, errors, metrics, returned = 0.0, [], {}, {}
     for part, score in zip(parts, scores, strict=True):
         value += part.weight * score.value
         if score.error is not None:
             errors.append(f"reward {part.name} {score.error}")
-        if len(parts) > 1 and not math.isnan(score.value):
-            metrics[f"reward/part/{part.label}"] = score.value
-        metrics |= {f"reward/part/{part.label}/{key}": x for key, x in score.details.items()}
+        known = None if math.isnan(score.value) else score.value
+        returned[part.label] = {"score": known, **score.details}
+        if len(parts) > 1 and known is not None:
+            metrics[f"reward/part/{part.label}"] = known
+        for key, x in score.details.items():
+            if isinstance(x, int | float) and known is not None:
+                metrics[f"reward/part/{part.label}/{key}"] = float(x)
     if any(part.isolated for part in parts):
         metrics["reward/timed_out"] = float(any(score.timed_out for score in scores))
-    return Score(value=value, error=errors[0] if errors else None, metrics=metrics)
+    return Score(value=value, error=errors[0] if errors else None, metrics=metrics, parts=returned)

@@ -94,6 +94,7 @@ class SingleTurnWorker(SamplingWorker):
                     truncated=completion.truncated,
                     error=score.error,
                     metrics=score.metrics,
+                    reward_parts=score.parts,
                 )
                 for completion, ((_, reply), score) in zip(completions, scored, strict=False)
             )

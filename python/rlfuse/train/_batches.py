@@ -58,6 +58,10 @@ class Batch:
         """Over live tokens; 0 without any."""
         return float(values[self.live].double().sum() / self.live.sum().clamp(min=1))
 
+    def means(self, values: Tensor) -> list[float]:
+        """Over each trajectory's live tokens; NaN without any."""
+        return (self.totals(values.where(self.live, 0)) / self.totals(self.live)).tolist()
+
     def has_split_trajectory(self) -> bool:
         return len({row.trajectory for row in self.rows}) < len(self.rows)
 

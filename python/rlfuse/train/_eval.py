@@ -181,6 +181,8 @@ def _describe(result: Evaluation) -> Iterator[str]:
 def _write(result: Evaluation, model: str, path: Path) -> None:
     def summary(one: Summary) -> dict[str, Any]:
         attempts = [asdict(each) | {"reward": for_json(each.reward)} for each in one.attempts]
+        for attempt in attempts:
+            del attempt["place"]  # nothing is learned here
         metrics = {name: for_json(value) for name, value in one.metrics.items()}
         return {"metrics": metrics, "attempts": attempts}
 

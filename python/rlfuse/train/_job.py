@@ -14,6 +14,8 @@ from rlfuse.rollout import RolloutWorker, Weights
 State = dict[str, Any]
 """Nested dicts and lists of CPU tensors, numbers, text and None: no other objects."""
 
+BY_SOURCE = "reward/source/"  # begins the name of one data source's mean reward
+
 _Request = TypeVar("_Request")
 _Asked = TypeVar("_Asked", covariant=True)
 _Result = TypeVar("_Result")
@@ -32,6 +34,13 @@ class AttemptSummary:
     origin: str = ""
     error: str | None = None
     transcript: Sequence[Mapping[str, Any]] = ()
+    context: Sequence[Mapping[str, str]] = ()  # the task's messages before `prompt`
+    source: str = ""
+    ground_truth: str = ""
+    tokens: int | None = None  # sampled ones
+    finish_reason: str = "stop"
+    reward_parts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    place: int | None = None  # in `Update.advantages`, if the learner got it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +61,7 @@ class Update:
     backend: str
     metrics: Mapping[str, float] = field(default_factory=dict)  # only ever logged
     notes: Sequence[str] = ()  # for the user
+    advantages: Sequence[float] = ()  # each trajectory's mean; NaN for one that taught nothing
 
 
 @dataclass(frozen=True, kw_only=True)

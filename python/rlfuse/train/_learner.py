@@ -63,6 +63,7 @@ class PolicyLearner:
             grad_norm=norm,
             backend=active_backend(self._ranks.device),
             metrics=step.metrics,
+            advantages=step.batch.means(shared.advantages),
             notes=(*self._notes, *step.notes),
         )
 

@@ -5,15 +5,18 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import count
 from statistics import fmean
 
 import numpy as np
 
 from rlfuse.data import Task
 from rlfuse.rollout import Group, Request, Sampling, Trajectory
-from rlfuse.train._job import AttemptSummary, State, Summary
+from rlfuse.train._job import BY_SOURCE, AttemptSummary, State, Summary
 
 Rollout = Callable[[Sequence[Request]], list[Group]]
+
+_MAX_SOURCES = 100
 
 
 @dataclass(kw_only=True)
@@ -35,18 +38,25 @@ class TaskPlan:
         for _ in range(self.retries):
             if not any(map(_has_reward, sampled)):
                 sampled += self._sample(rollout)
-        if not self.rounds:
-            return [self._trainable(group) for group in sampled], self._summarize(sampled)
-        for rounds in range(1, self.rounds + 1):
-            useful = [group for group in map(self._trainable, sampled) if _has_contrast(group)]
-            if len(useful) >= self.prompts_per_step or rounds == self.rounds:
+        for rounds in count(1):
+            groups = dict(enumerate(map(self._trainable, sampled)))
+            useful = [number for number, group in groups.items() if _has_contrast(group)]
+            if len(useful) >= self.prompts_per_step or rounds >= self.rounds:
                 break
             sampled += self._sample(rollout)
-        kept = useful[: self.prompts_per_step]
+        kept, metrics = list(groups), {}
+        if self.rounds:
+            kept = useful[: self.prompts_per_step]
+            metrics = {"sampling/rounds": rounds, "sampling/groups": len(kept)}
+        kept = kept or [0]  # with nothing useful, the learner still steps, on a zero gradient
         summary = self._summarize(sampled)
-        metrics = {**summary.metrics, "sampling/rounds": rounds, "sampling/groups": len(kept)}
-        # With nothing useful, the learner still takes its step, on a zero gradient.
-        return kept or [self._trainable(sampled[0])], replace(summary, metrics=metrics)
+        places, chosen = count(), set(kept)
+        attempts = [
+            replace(one, place=next(places)) if one.group in chosen else one
+            for one in summary.attempts
+        ]
+        summary = replace(summary, metrics={**summary.metrics, **metrics}, attempts=attempts)
+        return [groups[number] for number in kept], summary
 
     def validate(self, rollout: Rollout, samples: int | None = None) -> Summary:
         temperature = self.sampling.temperature if samples else 0.0
@@ -65,7 +75,8 @@ class TaskPlan:
         for _ in range(self.retries):
             if not any(map(_has_reward, groups)):
                 groups = rollout(requests)
-        return summarize(groups)
+        summary = summarize(groups)
+        return replace(summary, metrics={**summary.metrics, **_by_source(groups)})
 
     def state_dict(self) -> State:
         return {"position": self.position, "tasks": len(self.train)}
@@ -128,8 +139,8 @@ def _zeroed(trajectory: Trajectory) -> Trajectory:
 
 
 @lru_cache(maxsize=2)
-def _order(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch, 1]).permutation(count)
+def _order(tasks: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch, 1]).permutation(tasks)
 
 
 def summarize(groups: Sequence[Group]) -> Summary:
@@ -137,16 +148,7 @@ def summarize(groups: Sequence[Group]) -> Summary:
     answers = [answer for group in groups for answer in group.trajectories]
     rewards = [reward for group in groups for reward in _rewards(group)]
     attempts = [
-        AttemptSummary(
-            group=number,
-            reward=answer.reward,
-            truncated=answer.truncated,
-            prompt=str(group.task.prompt[-1]["content"]) if group.task.prompt else "",
-            answer=answer.text,
-            origin=group.task.origin,
-            error=answer.error,
-            transcript=answer.transcript,
-        )
+        _attempt(number, group.task, answer)
         for number, group in enumerate(groups)
         for answer in group.trajectories
     ]
@@ -165,12 +167,54 @@ def summarize(groups: Sequence[Group]) -> Summary:
         "reward/mean": fmean(rewards),
         "reward/missing": len(answers) - len(rewards),
         "reward/equal_groups": fmean(not _has_contrast(group) for group in groups),
-        "answer/tokens": fmean(sum(sum(s.sampled) for s in one.segments) for one in answers),
+        "answer/tokens": fmean(one.tokens or 0 for one in attempts),
         "answer/truncated": fmean(answer.truncated for answer in answers),
         "answer/errors": len(failed),
     }
     notes = [f"{len(failed)} of {len(answers)} attempts failed, first {first_error}"]
     return Summary(metrics=metrics, attempts=attempts, notes=notes if failed else ())
+
+
+def _attempt(number: int, task: Task, answer: Trajectory) -> AttemptSummary:
+    *context, last = [
+        {name: str(message.get(name, "")) for name in ("role", "content")}
+        for message in task.prompt or [{}]
+    ]
+    return AttemptSummary(
+        group=number,
+        reward=answer.reward,
+        truncated=answer.truncated,
+        prompt=last["content"],
+        answer=answer.text,
+        origin=task.origin,
+        error=answer.error,
+        transcript=answer.transcript,
+        context=context,
+        source=task.source,
+        ground_truth=str(task.answer),
+        tokens=sum(sum(segment.sampled) for segment in answer.segments),
+        finish_reason=_finish_reason(answer),
+        reward_parts=answer.reward_parts,
+    )
+
+
+def _finish_reason(answer: Trajectory) -> str:
+    for name, value in answer.metrics.items():
+        if value and name.startswith("episode/") and name.endswith("_limit"):
+            return name.removeprefix("episode/")
+    if answer.truncated:
+        return "length"
+    return "error" if answer.error and not answer.segments else "stop"
+
+
+def _by_source(groups: Sequence[Group]) -> dict[str, float]:
+    """The mean reward of each of the largest sources, where there are several."""
+    rewards: dict[str, list[float]] = defaultdict(list)
+    for group in groups:
+        rewards[group.task.source or "unnamed"] += _rewards(group)
+    largest = sorted(rewards, key=lambda source: -len(rewards[source]))[:_MAX_SOURCES]
+    means = {f"{BY_SOURCE}{x}": fmean(rewards[x]) for x in sorted(largest) if rewards[x]}
+    return means if len(rewards) > 1 else {}
 
 
 def _has_reward(group: Group) -> bool:

@@ -77,7 +77,7 @@ def test_going_back_forgets_later_samples(tmp_path):
 
 
 def test_control_steps_write_no_samples_and_nor_does_a_count_of_0(tmp_path):
-    report(tmp_path, {"log.samples": 0}, (0, 2, 0))
+    report(tmp_path, {"log.samples": 0, "log.rollouts": 0}, (0, 2, 0))
     assert not list(tmp_path.iterdir())
     report(tmp_path, {}, (0, 3, 0), rollouts=summary(9, prompt=""))
     assert names(tmp_path) == ["val-000000", "val-000002"]

@@ -1,1 +1,1 @@
-"""What a run shows: the display, samples, trackers and plots."""
+"""What a run shows: the display, rollouts, trackers, plots and the report."""

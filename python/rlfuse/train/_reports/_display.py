@@ -10,7 +10,7 @@ from statistics import fmean
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from rlfuse.train._job import AttemptSummary, Step, Summary
+from rlfuse.train._job import BY_SOURCE, AttemptSummary, Step, Summary
 
 _RECENT_STEPS = 10
 _STEPS_WITHOUT_SIGNAL = 3
@@ -159,12 +159,10 @@ def score(summary: Summary) -> str:
     attempts, mean = summary.attempts, summary.reward
     rewards = [attempt.reward for attempt in attempts if math.isfinite(attempt.reward)]
     language = is_language(summary)
-    if not math.isfinite(mean):
-        text = "no reward"
-    elif language and set(rewards) <= {0, 1}:
-        text = f"accuracy {mean:.1%}"
-    else:
-        text = f"mean reward {mean:.3f}"
+    name, form = (
+        ("accuracy", ".1%") if language and set(rewards) <= {0, 1} else ("mean reward", ".3f")
+    )
+    text = f"{name} {mean:{form}}" if math.isfinite(mean) else "no reward"
     if attempts:
         tasks = len({attempt.group for attempt in attempts}) if language else len(attempts)
         text += f" on {tasks} validation {'tasks' if language else 'episodes'}"
@@ -175,4 +173,11 @@ def score(summary: Summary) -> str:
         remarks.append(f"{truncated:.0%} of answers hit the length limit")
     if missing := len(attempts) - len(rewards):
         remarks.append(f"{missing} without a reward")
-    return f"{text} ({'; '.join(remarks)})" if remarks else text
+    if remarks:
+        text += f" ({'; '.join(remarks)})"
+    sources = [
+        f"{key.removeprefix(BY_SOURCE)} {value:{form}}"
+        for key, value in summary.metrics.items()
+        if key.startswith(BY_SOURCE)
+    ]
+    return f"{text}\n  by source: {', '.join(sources)}" if sources else text

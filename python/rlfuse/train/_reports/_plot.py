@@ -4,6 +4,7 @@ import difflib
 import json
 import math
 import os
+import textwrap
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -19,6 +20,7 @@ History = dict[str, dict[float, float]]
 """Each metric's finite values, by step."""
 _USUAL = ("reward/mean", "val/reward", "entropy", "answer/tokens", "grad_norm", "time/step")
 _COLUMNS = 3
+_TITLE_WIDTH = 38
 _FEW_POINTS = 30  # up to here each point gets a mark
 _WINDOWS = 50  # by default, this many smoothing windows span the longest curve
 
@@ -132,7 +134,8 @@ def _figure(
         for history, style in zip(histories, styles, strict=True):
             line = {**style, "marker": "." if longest <= _FEW_POINTS else ""}
             _curve(axes, history.get(name, {}), {0: 0, **history[x]}, window, line)
-        axes.set(title=name if window == 1 else f"{name}, mean of {window}", xlabel=x)
+        title = name if window == 1 else f"{name}, mean of {window}"
+        axes.set(title=textwrap.fill(title, _TITLE_WIDTH), xlabel=x)
         axes.xaxis.set_major_locator(MaxNLocator(nbins=5, integer=True, steps=[1, 2, 5, 10]))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)

@@ -1,10 +1,11 @@
-"""What the `log` keys ask for: samples to read, TensorBoard, and Weights & Biases."""
+"""What the `log` keys ask for: rollouts, samples to read, TensorBoard, and Weights & Biases."""
 
 import json
 import math
 import re
 import textwrap
 import uuid
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -14,9 +15,12 @@ from typing import Any, cast
 
 from rlfuse.config import Config
 from rlfuse.train._checkpoint import replacing
-from rlfuse.train._job import AttemptSummary, Reporter, Step, Summary
+from rlfuse.train._job import BY_SOURCE, AttemptSummary, Reporter, Step, Summary, for_json
 from rlfuse.train._reports._display import has_text, is_language, outcome, printable, shortened
 
+ROLLOUTS_VERSION = 1
+STEP_FILE = re.compile(r"(train|val)-(\d+)")
+_LINE_BREAK = re.compile("[\x85\u2028\u2029]")  # to some readers, and JSON needn't escape them
 _SAMPLES_VERSION = 1
 _WANDB_VERSION = 1
 MAX_CHARACTERS = 20_000  # of one prompt, answer, message or error
@@ -24,7 +28,10 @@ MAX_CHARACTERS = 20_000  # of one prompt, answer, message or error
 
 @contextmanager
 def open_writers(config: Config, folder: Path) -> Iterator[list[Reporter]]:
-    writers: list[Reporter] = [SampleWriter(folder / "samples", config.log.samples)]
+    writers: list[Reporter] = [
+        SampleWriter(folder / "samples", config.log.samples),
+        RolloutWriter(folder / "rollouts", config.log.rollouts, config.log.rollouts_every),
+    ]
     with ExitStack() as stack:
         if config.log.tensorboard:
             writers.append(stack.enter_context(closing(TensorBoardWriter(folder / "tensorboard"))))
@@ -35,17 +42,18 @@ def open_writers(config: Config, folder: Path) -> Iterator[list[Reporter]]:
         yield writers
 
 
-class SampleWriter:
+class _StepFiles(ABC):
     """A file for each step, so that going back to a checkpoint only removes files."""
 
-    def __init__(self, folder: Path, count: int) -> None:
-        self._folder = folder
-        self._count = count
+    suffix: str
+
+    def __init__(self, folder: Path, count: int, every: int = 1) -> None:
+        self._folder, self._count, self._every = folder, count, every
 
     def begin(self, baseline: Summary, done: int) -> None:
-        for path in self._folder.glob("*.txt"):
-            match = re.fullmatch(r"(?:train|val)-(\d+)", path.stem)
-            if match and int(match[1]) > done:
+        for path in self._folder.glob(f"*{self.suffix}"):
+            match = STEP_FILE.fullmatch(path.stem)
+            if match and int(match[2]) > done:
                 path.unlink()
         if not done:
             self._write("val", 0, baseline.attempts)
@@ -53,23 +61,82 @@ class SampleWriter:
     def step(self, step: Step) -> None:
         # A Gymnasium run has thousands of steps, with nothing to read in them.
         attempts = step.rollouts.attempts
-        if is_language(step.rollouts) or any(attempt.error for attempt in attempts):
-            self._write("train", step.number, attempts)
+        is_readable = is_language(step.rollouts) or any(attempt.error for attempt in attempts)
+        if is_readable and step.number % self._every == 0:
+            self._write("train", step.number, attempts, step.update.advantages)
         if step.validation:
             self._write("val", step.number, step.validation.attempts)
 
-    def _write(self, split: str, step: int, attempts: Sequence[AttemptSummary]) -> None:
-        chosen = [attempts[index] for index in _choose(attempts)[: self._count]]
-        if not chosen:
+    def _write(
+        self,
+        split: str,
+        step: int,
+        attempts: Sequence[AttemptSummary],
+        advantages: Sequence[float] = (),
+    ) -> None:
+        if not (attempts and self._count):
             return
+        self._folder.mkdir(exist_ok=True)
+        text = self._text(split, step, attempts, advantages) + "\n"
+        path = self._folder / f"{split}-{step:06}{self.suffix}"
+        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+    @abstractmethod
+    def _text(
+        self, split: str, step: int, attempts: Sequence[AttemptSummary], advantages: Sequence[float]
+    ) -> str: ...
+
+
+class RolloutWriter(_StepFiles):
+    suffix = ".jsonl"
+
+    def _text(
+        self, split: str, step: int, attempts: Sequence[AttemptSummary], advantages: Sequence[float]
+    ) -> str:
+        where = {"format_version": ROLLOUTS_VERSION, "split": split, "step": step}
+        rows = (where | _row(attempt, advantages) for attempt in attempts[: self._count])
+        text = "\n".join(json.dumps(row, ensure_ascii=False, default=str) for row in rows)
+        return _LINE_BREAK.sub(lambda match: json.dumps(match[0])[1:-1], text)
+
+
+def _row(attempt: AttemptSummary, advantages: Sequence[float]) -> dict[str, Any]:
+    parts, place = attempt.reward_parts, attempt.place
+    details = {
+        label: {name: value for name, value in part.items() if name != "score"}
+        for label, part in parts.items()
+    }
+    return {
+        "group": attempt.group,
+        "task": attempt.origin,
+        "data_source": attempt.source,
+        "context": attempt.context,
+        "prompt": attempt.prompt,
+        "ground_truth": attempt.ground_truth,
+        "reply": attempt.answer,
+        "finish_reason": attempt.finish_reason,
+        "truncated": attempt.truncated,
+        "tokens": attempt.tokens,
+        "reward": for_json(attempt.reward),
+        "reward_parts": {label: part["score"] for label, part in parts.items()},
+        "reward_details": {label: rest for label, rest in details.items() if rest},
+        "advantage": for_json(advantages[place]) if advantages and place is not None else None,
+        "error": attempt.error,
+        "transcript": attempt.transcript,
+    }
+
+
+class SampleWriter(_StepFiles):
+    suffix = ".txt"
+
+    def _text(
+        self, split: str, step: int, attempts: Sequence[AttemptSummary], advantages: Sequence[float]
+    ) -> str:
+        chosen = [attempts[index] for index in _choose(attempts)[: self._count]]
         title = (
             f"rlfuse samples, format {_SAMPLES_VERSION}: {split}, step {step}, "
             f"{len(chosen)} of {len(attempts)} attempts"
         )
-        text = "\n\n".join([title, *("\n".join(_describe(attempt)) for attempt in chosen)])
-        self._folder.mkdir(exist_ok=True)
-        path = self._folder / f"{split}-{step:06}.txt"
-        path.write_text(printable(text) + "\n", encoding="utf-8")
+        return printable("\n\n".join([title, *("\n".join(_describe(one)) for one in chosen)]))
 
 
 def _choose(attempts: Sequence[AttemptSummary]) -> list[int]:
@@ -202,4 +269,7 @@ def _numbers(step: Step) -> dict[str, float]:
 
 
 def _baseline_numbers(baseline: Summary) -> dict[str, float]:
-    return {"val/reward": baseline.reward} if math.isfinite(baseline.reward) else {}
+    sources = {
+        f"val/{name}": x for name, x in baseline.metrics.items() if name.startswith(BY_SOURCE)
+    }
+    return {"val/reward": baseline.reward, **sources} if math.isfinite(baseline.reward) else {}
