@@ -32,6 +32,7 @@ RLFUSE_PYTHON_TYPE(Dtype, "torch.dtype");
 RLFUSE_PYTHON_RECORD(AdpoConstants);
 RLFUSE_PYTHON_RECORD(Constants);
 RLFUSE_PYTHON_RECORD(Denominator);
+RLFUSE_PYTHON_RECORD(Distribution);
 RLFUSE_PYTHON_RECORD(Formula);
 RLFUSE_PYTHON_RECORD(GaeInputs);
 RLFUSE_PYTHON_RECORD(Groups);
@@ -119,6 +120,11 @@ Softmax read(const py::Softmax& x) {
   const auto [scales, squash, scale] =
       nb::cast<std::tuple<nb::object, float, float>>(FIELD(x, parts)());
   return {squash, scale, data<float>(scales)};
+}
+
+Distribution read(const py::Distribution& x) {
+  return {rows(FIELD(x, logits)), read(nb::borrow<py::Softmax>(FIELD(x, softmax))),
+          data<float>(FIELD(x, stats))};
 }
 
 TokenInputs read(const py::TokenInputs& x) {
@@ -245,6 +251,23 @@ void bind_vocabulary(nb::class_<Kernels>& cls) {
                                   data<float>(stats), data<float>(grad), rows(out)});
       },
       "logits"_a, "ref"_a, "mask"_a, "scale"_a, "stats"_a, "grad"_a, "out"_a, "launch"_a);
+  cls.def(
+      "divergence_forward",
+      [](const Kernels& k, py::Distribution student, py::Distribution teacher, double beta,
+         Tensor sums, py::Launch launch) {
+        Call call(launch);
+        call(k.divergence_forward, {read(student), read(teacher), beta, data<float>(sums)});
+      },
+      "student"_a, "teacher"_a, "beta"_a, "sums"_a, "launch"_a);
+  cls.def(
+      "divergence_backward",
+      [](const Kernels& k, py::Distribution student, py::Distribution teacher, double beta,
+         Tensor sums, Tensor grad, Tensor out, py::Launch launch) {
+        Call call(launch);
+        call(k.divergence_backward,
+             {read(student), read(teacher), beta, data<float>(sums), data<float>(grad), rows(out)});
+      },
+      "student"_a, "teacher"_a, "beta"_a, "sums"_a, "grad"_a, "out"_a, "launch"_a);
 }
 
 void bind_sparse(nb::class_<Kernels>& cls) {

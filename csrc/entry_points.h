@@ -13,6 +13,8 @@ void sampled_dots(const SampledDots&, const Launch&);
 void sparse_product(const SparseProduct&, const Launch&);
 void full_kl_forward(const FullKlForward&, const Launch&);
 void full_kl_backward(const FullKlBackward&, const Launch&);
+void divergence_forward(const DivergenceForward&, const Launch&);
+void divergence_backward(const DivergenceBackward&, const Launch&);
 void token_loss(const TokenLoss&, const Launch&);
 void group_advantages(const GroupAdvantages&, const Launch&);
 void gae(const Gae&, const Launch&);

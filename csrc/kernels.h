@@ -167,6 +167,26 @@ struct FullKlBackward {
   Rows out;
 };
 
+// fp32 rows of a student's or a teacher's logits, with their stats from `logprobs_forward`.
+struct Distribution {
+  Rows logits;
+  Softmax softmax;
+  const float* stats;
+};
+
+struct DivergenceForward {
+  Distribution student, teacher;
+  double beta;
+  float* sums;
+};
+
+struct DivergenceBackward {
+  Distribution student, teacher;
+  double beta;
+  const float *sums, *grad;
+  Rows out;
+};
+
 struct TokenLoss {
   TokenInputs in;
   Formula formula;
@@ -242,6 +262,8 @@ struct Kernels {
   void (*sparse_product)(const SparseProduct&, const Launch&);
   void (*full_kl_forward)(const FullKlForward&, const Launch&);
   void (*full_kl_backward)(const FullKlBackward&, const Launch&);
+  void (*divergence_forward)(const DivergenceForward&, const Launch&);
+  void (*divergence_backward)(const DivergenceBackward&, const Launch&);
   void (*token_loss)(const TokenLoss&, const Launch&);
   void (*group_advantages)(const GroupAdvantages&, const Launch&);
   void (*gae)(const Gae&, const Launch&);

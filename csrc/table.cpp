@@ -12,6 +12,8 @@ extern const Kernels kernels = {
     sparse_product,
     full_kl_forward,
     full_kl_backward,
+    divergence_forward,
+    divergence_backward,
     token_loss,
     group_advantages,
     gae,

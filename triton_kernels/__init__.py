@@ -1,6 +1,7 @@
 """The Triton backend. These launchers are `rlfuse.backends._interface.Backend`, and not public."""
 
 from ._adpo import adpo_backward, adpo_forward
+from ._divergence import divergence_backward, divergence_forward
 from ._full_kl import full_kl_backward, full_kl_forward
 from ._gae import gae
 from ._group_advantages import group_advantages
@@ -17,6 +18,8 @@ __all__ = [
     "adpo_backward",
     "adpo_forward",
     "count_kept",
+    "divergence_backward",
+    "divergence_forward",
     "full_kl_backward",
     "full_kl_forward",
     "gae",

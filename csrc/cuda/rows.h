@@ -7,6 +7,13 @@
 #include "math/access.h"
 #include "math/softmax.h"
 
+// nvcc leaves a loop with a long body rolled, and then the arrays that it indexes go to memory.
+#ifdef __CUDACC__
+#define RLFUSE_UNROLL _Pragma("unroll")
+#else
+#define RLFUSE_UNROLL
+#endif
+
 namespace rlfuse::RLFUSE_TARGET {
 
 constexpr int kRowThreads = 256;
@@ -75,6 +82,7 @@ __device__ __forceinline__ void walk(const T* lead, int64_t width, Fetch fetch, 
   for (; column + (kInFlight - 1) * step < end; column += kInFlight * step) {
     decltype(fetch(wide, column)) fetched[kInFlight];
     for (int i = 0; i < kInFlight; ++i) fetched[i] = fetch(wide, column + i * step);
+    RLFUSE_UNROLL
     for (int i = 0; i < kInFlight; ++i) use(wide, column + i * step, fetched[i]);
   }
   for (; column < end; column += step) use(wide, column, fetch(wide, column));

@@ -100,6 +100,10 @@ def _checks(device: str) -> dict[str, _Check]:
         operands = x, weight.to(x.dtype), targets, None, rewards, mask
         return [rlfuse.linear_policy_loss(*operands, entropy_coef=0.1, chunk_bytes=1 << 15).loss]
 
+    def distill(x: Tensor) -> list[Tensor]:
+        heads = x, weight.to(x.dtype), hidden.flip(0).bfloat16(), weight
+        return [rlfuse.linear_distill_loss(*heads, mask, beta=beta).loss for beta in (0, 0.3, 1)]
+
     def sampled(x: Tensor) -> list[Tensor | None]:
         # Each token is too likely or too unlikely for the draw to matter.
         likely = torch.arange(_VOCABULARIES[1], device=device) % 256 == 77
@@ -135,6 +139,7 @@ def _checks(device: str) -> dict[str, _Check]:
         "full_kl": (full_kl, odd.half()),
         "linear_policy_loss in fp32": (linear, hidden),
         "linear_policy_loss in bf16": (linear, hidden.bfloat16()),
+        "linear_distill_loss": (distill, hidden.bfloat16()),
         "linear_logprobs with sample_below": (sampled, hidden),
         "linear_logprobs with a support": (supported, hidden.bfloat16()),
         "masked_whiten": (lambda x: [rlfuse.masked_whiten(x, mask)], logprobs),

@@ -47,6 +47,24 @@ class Kernels:
         out: torch.Tensor,
         launch: rlfuse.backends._interface.Launch,
     ) -> None: ...
+    def divergence_forward(
+        self,
+        student: rlfuse.backends._interface.Distribution,
+        teacher: rlfuse.backends._interface.Distribution,
+        beta: float,
+        sums: torch.Tensor,
+        launch: rlfuse.backends._interface.Launch,
+    ) -> None: ...
+    def divergence_backward(
+        self,
+        student: rlfuse.backends._interface.Distribution,
+        teacher: rlfuse.backends._interface.Distribution,
+        beta: float,
+        sums: torch.Tensor,
+        grad: torch.Tensor,
+        out: torch.Tensor,
+        launch: rlfuse.backends._interface.Launch,
+    ) -> None: ...
     def count_kept(
         self,
         logits: torch.Tensor,

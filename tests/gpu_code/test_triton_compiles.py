@@ -6,7 +6,14 @@ from pathlib import Path
 
 import pytest
 
-VOCABULARY_LOOPS = {"_sum_parts", "_gradient", "_sum_kl_parts", "_kl_gradient"}
+VOCABULARY_LOOPS = {
+    "_sum_parts",
+    "_gradient",
+    "_sum_kl_parts",
+    "_kl_gradient",
+    "_sum_divergence",
+    "_divergence_gradient",
+}
 SPARSE_LOOPS = {"_count_kept", "_select_kept", "_sampled_dots", "_sparse_product"}
 
 

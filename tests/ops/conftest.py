@@ -9,6 +9,7 @@ import torch
 import rlfuse
 from rlfuse import _native
 from rlfuse.backends import _compiled, _select
+from rlfuse.ops import _head
 
 CPU_SETS = ["baseline", "avx2", "avx2_wide", "avx512"]
 BACKENDS = [
@@ -57,3 +58,21 @@ def backend(request, monkeypatch):
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture
+def gpu_style_matmuls(monkeypatch, backend):
+    """Gives the CPU the half-in, fp32-out matmuls that the head uses on a GPU."""
+    if backend.device != "cpu":
+        yield
+        return
+
+    def mm(a, b, out_dtype):
+        assert a.dtype == b.dtype != out_dtype
+        return (a.double() @ b.double()).float()
+
+    monkeypatch.setattr(_head, "has_mixed_matmul", lambda *_: True)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("mm.dtype_out", lambda *x, out: out.copy_(mm(*x)), "CPU")
+        library.impl("addmm.dtype_out", lambda c, *x, out: out.copy_(c + mm(*x)), "CPU")
+        yield

@@ -162,6 +162,9 @@ def test_linear_ops_per_chunk(counters, backend):
         )
     )
     assert costs == [(2 * (score + 3) + 2, 1, 3 * logits), (0, 0, 0)]
+    teacher = h.hidden.flip(2), h.weight
+    costs = ours(lambda x: rlfuse.linear_distill_loss(x, h.weight, *teacher, **two_chunks).loss)
+    assert costs == [(2 * (2 * score + 2), 1, 7 * logits), (0, 0, 0)]
 
 
 def test_the_sparse_head(counters, backend):

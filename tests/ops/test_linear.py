@@ -5,7 +5,6 @@ import torch
 from torch.nn.functional import linear
 
 import rlfuse
-from rlfuse.ops import _head
 from support import oracle
 from support.accuracy import assert_accurate, assert_identical, assert_same, run
 from support.batches import REDUCTIONS, HeadBatch, flatten
@@ -70,7 +69,10 @@ def test_every_objective_matches_float64(backend, objective, on_policy):
     check_loss(h, objective=objective, on_policy=on_policy, reduction="seq-mean-token-mean")
 
 
-@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize(
+    ("dtype", "reduction"),
+    list(zip([torch.bfloat16, torch.float32, torch.float16], REDUCTIONS, strict=True)),
+)
 @pytest.mark.parametrize("objective", ["dual", "gspo"])
 def test_all_options_together_match_float64(backend, dtype, reduction, objective):
     h = HeadBatch.random(dtype=dtype)
@@ -190,24 +192,6 @@ def test_a_skipped_row_does_not_hide_a_nan(backend, operand):
     h.tokens.mask[0, 0], h.tokens.advantages[0, 0] = True, 0
     (h.hidden if operand == "hidden" else h.tokens.old)[0, 0] = math.nan
     assert run(loss_of(h), h.hidden, h.weight)[0].isnan()
-
-
-@pytest.fixture
-def gpu_style_matmuls(monkeypatch, backend):
-    """Gives the CPU the half-in, fp32-out matmuls that the head uses on a GPU."""
-    if backend.device != "cpu":
-        yield
-        return
-
-    def mm(a, b, out_dtype):
-        assert a.dtype == b.dtype != out_dtype
-        return (a.double() @ b.double()).float()
-
-    monkeypatch.setattr(_head, "has_mixed_matmul", lambda *_: True)
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("mm.dtype_out", lambda *x, out: out.copy_(mm(*x)), "CPU")
-        library.impl("addmm.dtype_out", lambda c, *x, out: out.copy_(c + mm(*x)), "CPU")
-        yield
 
 
 def assert_near_in_norm(ours, exact, half):

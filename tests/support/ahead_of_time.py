@@ -16,7 +16,7 @@ from triton.runtime import JITFunction
 
 import rlfuse
 from rlfuse import backends, triton_kernels
-from rlfuse.backends import Softmax, SparseRows
+from rlfuse.backends import Distribution, Softmax, SparseRows
 from support import binaries
 from support.accuracy import run
 from support.batches import ESTIMATORS, REDUCTIONS, Batch
@@ -73,6 +73,14 @@ def sparse_kernels(rows, vocabulary, size, stored, rounding, softmax):
         triton_kernels.sparse_product(sparse, table, rounding, accumulate, torch.zeros(rows, size))
 
 
+def divergence_kernels(vocabulary, dtype, softmax, beta):
+    side = Distribution(torch.zeros(1, 2, vocabulary), softmax, torch.zeros(2, 3))
+    triton_kernels.divergence_forward(side, side, beta, side.stats)
+    triton_kernels.divergence_backward(
+        side, side, beta, side.stats, side.stats, side.logits.to(dtype)
+    )
+
+
 def every_formula():
     b = Batch.random(3, 5, torch.bfloat16)
     for i, objective in enumerate(OBJECTIVES.values()):
@@ -122,6 +130,7 @@ def main(target):
         softmax = Softmax(1 / softcap if softcap else 0.0, torch.ones(2) if softcap else 1.0)
         stored = torch.float32 if softcap else dtype
         sparse_kernels(2, 151_936, 4096, stored, dtype, softmax)
+        divergence_kernels(151_936, dtype, softmax, 0.5 if softcap else float(dtype.itemsize == 2))
     real_vocabulary = [describe(kernel) for kernel in compiled.values()]
     vocabulary_ops(2, 3, 50_257, torch.bfloat16)
     sparse_kernels(2, 50_257, 1, torch.float32, torch.float32, Softmax(0.0, torch.ones(2)))

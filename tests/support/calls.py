@@ -104,6 +104,9 @@ LINEAR_OPS = {
     "linear_cross_entropy": lambda x, h: flatten(
         rlfuse.linear_cross_entropy(x, h.weight, h.targets, h.tokens.mask, ignore_index=3)
     ),
+    "linear_distill_loss": lambda x, h: flatten(
+        rlfuse.linear_distill_loss(x, h.weight, h.hidden.flip(2), h.weight, h.tokens.mask)
+    ),
     "linear_policy_loss": lambda x, h: flatten(
         rlfuse.linear_policy_loss(
             x, h.weight, h.targets, h.tokens.old, h.tokens.rewards, h.tokens.mask

@@ -1,6 +1,7 @@
 """What each of two gloo ranks checks of the ops."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -118,6 +119,27 @@ def check_sharded_chosen_tokens(mine):
     )
 
 
+def check_sharded_distillation(mine):
+    h, t = (HeadBatch.random(size=size, vocabulary=301) for size in (16, 24))
+    given = {"mask": h.tokens.mask, "targets": h.targets, "cross_entropy_coef": 0.3, **OPTIONS}
+    sharding = {"chunk_bytes": 3000, "process_group": dist.group.WORLD}
+    for beta, reduction in [(0, "token-mean"), (0.3, "none"), (1, "token-mean")]:
+        given.update(beta=beta, reduction=reduction)
+
+        def loss(op, part, hidden, weight, bias, **more):
+            biases = {"bias": bias, "teacher_bias": t.bias[part]}
+            out = op(hidden, weight, t.hidden, t.weight[part], **biases, **given, **more)
+            return out.loss, out.entropy
+
+        sharded = partial(loss, rlfuse.linear_distill_loss, mine, **sharding)
+        assert_shard(
+            run(sharded, h.hidden, h.weight[mine], h.bias[mine]),
+            partial(loss, oracle.linear_distill_loss, ...),
+            [h.hidden, h.weight, h.bias],
+            [..., ..., ..., mine, mine],
+        )
+
+
 def check_sharded_sampling(rank):
     """Shards sample by the whole vocabulary's probabilities. Alone, their chunks would differ."""
     h, mine = HeadBatch.peaked(), slice(0, 1500) if rank == 0 else slice(1500, None)
@@ -178,4 +200,5 @@ def main(rank, folder):
             check_sharded_sampling(rank)
             check_data_parallel_scale(rank)
     check_sharded_chosen_tokens(mine)
+    check_sharded_distillation(mine)
     check_dtensor_is_refused()

@@ -86,6 +86,37 @@ def divergence(log_s, log_t, beta):
     return beta * kl(log_t, log_m) + (1 - beta) * kl(log_s, log_m)
 
 
+def linear_distill_loss(
+    hidden, weight, teacher_hidden, teacher_weight, mask, *, bias, teacher_bias, beta=0.5,
+    temperature=1.0, teacher_logit_scale=1.0, teacher_softcap=None, targets=None,
+    cross_entropy_coef=0, token_weights=1, reduction="token-mean", denominator=None, **softmax,
+):  # fmt: skip
+    logits = torch.nn.functional.linear(hidden, weight, bias)
+    teacher = (x.to(hidden.dtype) for x in (teacher_hidden, teacher_weight, teacher_bias))
+    teacher = torch.nn.functional.linear(*teacher)
+    log_s = log_softmax(logits, temperature, **softmax)
+    log_t = log_softmax(teacher, temperature, teacher_logit_scale, teacher_softcap)
+    parts = {
+        "divergence": divergence(log_s, log_t, beta),
+        "entropy": -(log_s.exp() * log_s).sum(-1),
+    }
+    losses, logprobs = token_weights * parts["divergence"] * mask, None
+    if targets is not None:
+        logprobs = token_logprobs(logits, targets, mask, **softmax)[0]
+        losses, parts["cross_entropy"] = losses - cross_entropy_coef * logprobs, -logprobs
+    metrics = {name: x.detach()[mask].mean() for name, x in parts.items()}
+    metrics |= {"live_tokens": mask.sum(), "live_sequences": mask.any(1).sum()}
+    if reduction == "seq-mean-token-mean":
+        losses = _row_mean(losses, mask)
+    count = denominator or metrics["live_tokens" if reduction == "token-mean" else "live_sequences"]
+    return rlfuse.Loss(
+        loss=losses if reduction == "none" else losses.sum() / count,
+        metrics=metrics,
+        logprobs=None if logprobs is None else logprobs.detach(),
+        entropy=parts["entropy"].detach() * mask,
+    )
+
+
 def _bound(x):
     return math.inf if x is None else x
 

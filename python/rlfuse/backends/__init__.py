@@ -10,6 +10,7 @@ from rlfuse.backends._interface import (
     Backend,
     Constants,
     Denominator,
+    Distribution,
     Estimator,
     Formula,
     GaeInputs,

@@ -50,6 +50,14 @@ class Softmax(NamedTuple):
         return None, self.squash, self.scale
 
 
+class Distribution(NamedTuple):
+    """Rows of logits in the working precision, with their `stats` from `logprobs_forward`."""
+
+    logits: Tensor
+    softmax: Softmax
+    stats: Tensor
+
+
 class SparseRows(NamedTuple):
     """A matrix whose row i has the `values` at int32 `columns` in `offsets[i]:offsets[i + 1]`."""
 
@@ -282,6 +290,26 @@ class Backend(Protocol):
         grad: Tensor,
         out: Tensor,
     ) -> None: ...
+
+    def divergence_forward(
+        self, student: Distribution, teacher: Distribution, beta: float, sums: Tensor
+    ) -> None:
+        """`sums` is `[N, 2]`: the divergence, and the student's KL that is part of it.
+
+        That is 0 if `beta` is 0, KL(s || t) if it is 1, and KL(s || beta t + (1 - beta) s) between.
+        The sums of a vocabulary's shards add up.
+        """
+
+    def divergence_backward(
+        self,
+        student: Distribution,
+        teacher: Distribution,
+        beta: float,
+        sums: Tensor,
+        grad: Tensor,
+        out: Tensor,
+    ) -> None:
+        """`out` may be either side's logits, or a half-precision buffer."""
 
     def token_loss(
         self,

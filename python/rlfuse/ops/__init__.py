@@ -9,6 +9,7 @@ from rlfuse.ops._head import GPU_CHUNK_ROWS
 from rlfuse.ops._inputs import GroupIds, group_numbers
 from rlfuse.ops._linear_adpo_loss import linear_adpo_loss
 from rlfuse.ops._linear_cross_entropy import linear_cross_entropy
+from rlfuse.ops._linear_distill_loss import linear_distill_loss
 from rlfuse.ops._linear_logprobs import check_sample_below, linear_logprobs
 from rlfuse.ops._linear_policy_loss import linear_policy_loss
 from rlfuse.ops._objectives import (
@@ -61,6 +62,7 @@ __all__ = [
     "kl_penalized_rewards",
     "linear_adpo_loss",
     "linear_cross_entropy",
+    "linear_distill_loss",
     "linear_logprobs",
     "linear_policy_loss",
     "masked_whiten",

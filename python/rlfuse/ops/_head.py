@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rlfuse import backends
-from rlfuse.ops import _chosen, _inputs, _shards
+from rlfuse.ops import _chosen, _inputs, _library, _shards
 from rlfuse.ops._chosen import Upstream
 
 _CPU_CHUNK_BYTES = 128 << 20
@@ -59,6 +59,26 @@ def allocate_gradients(
 
 def _allocate(hidden: Tensor, shape: Sequence[int], wanted: bool) -> Tensor:
     return backends.empty(hidden, shape if wanted else (0,), _inputs.working_dtype(hidden))
+
+
+def scaled_gradients(ctx: Any, saved: Sequence[Any], grad: Tensor) -> tuple[Tensor | None, ...]:
+    """The backward of a loss that saved hidden, weight and bias, their sums, and its scale."""
+    factor = grad * saved[-1]
+    # The weight's sum is large. Unless another backward may follow, it is scaled where it lies.
+    reuse = _library.may_overwrite_saved(ctx, grad)
+    return tuple(
+        _scaled(total, factor, source.dtype, reuse) if want else None
+        for source, total, want in zip(saved[:3], saved[3:6], ctx.wanted, strict=True)
+    )
+
+
+def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype, reuse: bool) -> Tensor:
+    if not reuse:
+        return (total * factor).to(dtype)
+    if dtype == total.dtype or total.is_cpu:
+        return total.mul_(factor).to(dtype)
+    # A GPU multiplies in fp32 and casts in the same pass.
+    return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))
 
 
 class GradientSums:

@@ -263,7 +263,11 @@ IGNORED_TARGET = -100
 
 
 def softmax(
-    temperature: float | Tensor, logit_scale: float, softcap: float | None, rows: Tensor
+    temperature: float | Tensor,
+    logit_scale: float,
+    softcap: float | None,
+    rows: Tensor,
+    whose: str = "",
 ) -> tuple[Tensor | None, float, float]:
     """The flat temperatures of `rows` if they were given as a tensor, the squash and the scale."""
     temperatures, divisor = None, 1.0
@@ -271,10 +275,10 @@ def softmax(
         temperatures = _temperatures(temperature, rows)
     else:
         divisor = number("temperature", temperature, above=0)
-    logit_scale = number("logit_scale", logit_scale, above=0)
+    logit_scale = number(f"{whose}logit_scale", logit_scale, above=0)
     if softcap is None:
         return temperatures, 0.0, logit_scale / divisor
-    softcap = number("softcap", softcap, above=0)
+    softcap = number(f"{whose}softcap", softcap, above=0)
     return temperatures, logit_scale / softcap, softcap / divisor
 
 

@@ -109,29 +109,33 @@ def head_inputs(
     chunk_bytes: int | None,
     sample_below: float | None,
     support: Support | None,
+    whose: str = "",
 ) -> HeadInputs:
-    """Checks what the linear ops share."""
-    hidden, weight = _inputs.vectors("hidden", hidden), _inputs.floats("weight", weight, hidden)
+    """Checks what the linear ops share. `whose` begins the names of a second head's arguments."""
+    hidden = _inputs.vectors(f"{whose}hidden", hidden)
+    weight = _inputs.floats(f"{whose}weight", weight, hidden)
     if weight.dim() != 2 or weight.shape[0] == 0 or weight.shape[1] != hidden.shape[-1]:
         raise ValueError(
-            f"weight must have shape [V, {hidden.shape[-1]}], got {list(weight.shape)}. "
+            f"{whose}weight must have shape [V, {hidden.shape[-1]}], got {list(weight.shape)}. "
             "A weight that FSDP or ZeRO has sharded must be gathered first"
         )
     if bias is not None:
-        _inputs.shaped("bias", _inputs.floats("bias", bias, hidden), weight.shape[:1])
+        _inputs.shaped(
+            f"{whose}bias", _inputs.floats(f"{whose}bias", bias, hidden), weight.shape[:1]
+        )
     dtype, device = hidden.dtype, hidden.device.type
     autocast = device != "meta" and torch.is_autocast_enabled(device)
     if autocast and torch.float64 not in (dtype, weight.dtype):
         dtype = torch.get_autocast_dtype(device)
     elif weight.dtype != dtype:
-        raise TypeError(f"weight must be {dtype}, like hidden, got {weight.dtype}")
+        raise TypeError(f"{whose}weight must be {dtype}, like {whose}hidden, got {weight.dtype}")
     if chunk_bytes is not None:
         if not isinstance(chunk_bytes, (int, numbers.Integral)):
             raise TypeError(f"chunk_bytes must be an int or None, got {type(chunk_bytes).__name__}")
         _inputs.number("chunk_bytes", chunk_bytes, least=1)
     rounded = _inputs.switch("round_logits", round_logits)
     targets, live = _inputs.targets_and_mask(targets, mask, hidden)
-    temperatures, squash, scale = _inputs.softmax(temperature, logit_scale, softcap, hidden)
+    temperatures, squash, scale = _inputs.softmax(temperature, logit_scale, softcap, hidden, whose)
     sets = _support.tensors(support, targets)
     options = HeadOptions(
         squash, scale, dtype, rounded, int(chunk_bytes or 0), backends.requested()

@@ -26,7 +26,7 @@ from rlfuse.ops import (
 )
 from rlfuse.ops._chosen import Upstream
 from rlfuse.ops._custom_objective import CustomObjective
-from rlfuse.ops._head import Head, HeadOptions, allocate_gradients
+from rlfuse.ops._head import Head, HeadOptions, allocate_gradients, scaled_gradients
 from rlfuse.ops._inputs import Layout
 from rlfuse.ops._linear_logprobs import HeadInputs
 from rlfuse.ops._objectives import KLPenalty, Objective
@@ -264,22 +264,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, *_: None) -> tuple[Any, ...]:
-    factor = grad * saved[-1]
-    # The weight's sum is large. Unless another backward may follow, it is scaled where it lies.
-    reuse = _library.may_overwrite_saved(ctx, grad)
-    return tuple(
-        _scaled(total, factor, source.dtype, reuse) if want else None
-        for source, total, want in zip(saved[:3], saved[3:6], ctx.wanted, strict=True)
-    )
-
-
-def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype, reuse: bool) -> Tensor:
-    if not reuse:
-        return (total * factor).to(dtype)
-    if dtype == total.dtype or total.is_cpu:
-        return total.mul_(factor).to(dtype)
-    # A GPU multiplies in fp32 and casts in the same pass.
-    return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))
+    return scaled_gradients(ctx, saved, grad)
 
 
 _op = _library.define("linear_policy_loss", _forward, _fake, _save, _backward)

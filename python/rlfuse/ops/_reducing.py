@@ -59,7 +59,8 @@ class Reducer:
         lengths = self._sequences.sum(self._sequences.live)
         count = lengths.sum()
         means = {
-            name: grand_total(self._sequences.read(x.detach())) / count.clamp(min=1)
+            name: grand_total(self._sequences.read(x.detach().reshape(self.shares.shape)))
+            / count.clamp(min=1)
             for name, x in per_token.items()
         }
         return {"live_tokens": count, "live_sequences": lengths.sign().sum(), **means}

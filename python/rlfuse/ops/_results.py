@@ -25,7 +25,8 @@ class TokenScores:
 class Loss:
     """A loss and its metrics, which are detached 0-d tensors on the input's device.
 
-    The linear ops also give the detached `logprobs` and `entropy`.
+    The linear ops also give the detached `logprobs` and `entropy`. Without targets there are no
+    `logprobs`.
     """
 
     loss: Tensor

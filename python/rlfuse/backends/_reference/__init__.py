@@ -19,6 +19,8 @@ class ReferenceBackend:
     sparse_product = staticmethod(sparse.sparse_product)
     full_kl_forward = staticmethod(vocabulary.full_kl_forward)
     full_kl_backward = staticmethod(vocabulary.full_kl_backward)
+    divergence_forward = staticmethod(vocabulary.divergence_forward)
+    divergence_backward = staticmethod(vocabulary.divergence_backward)
     token_loss = staticmethod(token_loss.token_loss)
     group_advantages = staticmethod(advantages.group_advantages)
     gae = staticmethod(advantages.gae)

@@ -1,9 +1,11 @@
-"""Log-probs, entropy and the exact KL of rows of logits."""
+"""Log-probs, entropy and exact divergences of rows of logits."""
+
+import math
 
 import torch
 from torch import Tensor
 
-from rlfuse.backends._interface import Softmax
+from rlfuse.backends._interface import Distribution, Softmax
 from rlfuse.backends._segments import row_sums
 
 
@@ -115,3 +117,57 @@ def full_kl_backward(
     p, log_ratio = _kl_terms(x, y, scale, stats)
     slope = weighted(p, log_ratio - stats[:, 4:]) * (grad * scale)[:, None]
     out.copy_(torch.where((mask & (grad != 0))[:, None], slope, 0).view(out.shape))
+
+
+def _log_probabilities(d: Distribution) -> tuple[Tensor, Tensor]:
+    y = squashed(_rows(d.logits, d.stats), d.softmax.squash)
+    return y, _log_softmax(y, d.softmax.scale, d.stats)
+
+
+def _log_mixture(gap: Tensor, own: float, other: float) -> Tensor:
+    """log(own + other exp(gap)), for weights that sum to 1. Precise near 0 too."""
+    far = torch.logaddexp(gap + math.log(other), gap.new_full((), math.log(own)))
+    excess = other * gap.expm1()
+    return torch.where(excess.abs() < 0.5, excess.log1p(), far)
+
+
+def _pull(log_s: Tensor, log_t: Tensor, beta: float) -> Tensor:
+    """s log(s / m), or for the reverse KL s log(s / t)."""
+    gap = log_t - log_s
+    return -weighted(log_s.exp(), gap if beta == 1 else _log_mixture(gap, 1 - beta, beta))
+
+
+def divergence_forward(
+    student: Distribution, teacher: Distribution, beta: float, sums: Tensor
+) -> None:
+    """A KL gains the sum of s - t, which is 0 but for the normalisers' rounding, and cancels it."""
+    log_s, log_t = (_log_probabilities(d)[1] for d in (student, teacher))
+    s, t = log_s.exp(), log_t.exp()
+    pull = _pull(log_s, log_t, beta) if beta else torch.zeros_like(s)
+    if beta == 0:
+        value = (s - t) + weighted(t, log_t - log_s)
+    elif beta == 1:
+        value = pull - (s - t)
+    else:
+        value = (1 - beta) * pull - beta * weighted(t, _log_mixture(log_s - log_t, beta, 1 - beta))
+    sums[:, 0], sums[:, 1] = row_sums(value), row_sums(pull)
+
+
+def divergence_backward(
+    student: Distribution,
+    teacher: Distribution,
+    beta: float,
+    sums: Tensor,
+    grad: Tensor,
+    out: Tensor,
+) -> None:
+    """dz = s - t for the forward KL, else pull - s sum(pull), times 1 - beta for a mixture."""
+    (y, log_s), (_, log_t) = (_log_probabilities(d) for d in (student, teacher))
+    if beta == 0:
+        slope = log_s.exp() - log_t.exp()
+    else:
+        slope = (_pull(log_s, log_t, beta) - log_s.exp() * sums[:, 1:]) * (1 - beta or 1)
+    if squash := student.softmax.squash:
+        slope *= squash * (1 - y * y).clamp(min=0)
+    slope *= (grad * student.softmax.scale)[:, None]
+    out.copy_(torch.where((grad != 0)[:, None], slope, 0).view(out.shape))
