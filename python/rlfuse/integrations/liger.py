@@ -1,17 +1,25 @@
-"""Liger's fused linear GRPO loss on our kernels. Liger itself need not be installed."""
+"""Liger's fused linear losses on our kernels. Liger itself need not be installed."""
 
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from rlfuse import ops
 from rlfuse.integrations._loss_types import BY_GLOBAL_TOKENS, LossType
 from rlfuse.integrations._masked import token_mean
 
-__all__ = ["LigerFusedLinearGRPOLoss"]
+__all__ = [
+    "CrossEntropyOutput",
+    "LigerFusedLinearCrossEntropyLoss",
+    "LigerFusedLinearGRPOLoss",
+    "LigerFusedLinearJSD",
+    "LigerFusedLinearJSDLoss",
+]
 
 
 class LigerFusedLinearGRPOLoss(nn.Module):
@@ -190,3 +198,269 @@ def _global_tokens(live: Tensor, given: Tensor | float | None) -> Tensor:
     if given is None and distributed:
         dist.all_reduce(count)
     return (count.reshape(()) / (dist.get_world_size() if distributed else 1)).clamp(min=1)
+
+
+class LigerFusedLinearJSDLoss(nn.Module):
+    """Takes and returns what `liger_kernel.chunked_loss.LigerFusedLinearJSDLoss` does.
+
+    `compiled` and `chunk_size` tune Liger's own implementation, as in the GRPO loss.
+    """
+
+    def __init__(
+        self,
+        weight_hard_loss: float = 0.5,
+        weight_soft_loss: float = 0.5,
+        beta: float = 0.5,
+        ignore_index: int = -100,
+        temperature: float = 1.0,
+        compiled: bool = True,
+        chunk_size: int = 1024,
+        return_soft_hard_loss: bool = False,
+    ) -> None:
+        super().__init__()
+        _check_divergence("beta", beta, temperature)
+        if chunk_size != 1024:
+            warnings.warn(f"rlfuse sizes its own chunks: {chunk_size=} is unused", stacklevel=2)
+        self.weight_hard_loss, self.weight_soft_loss = weight_hard_loss, weight_soft_loss
+        self.beta, self.ignore_index, self.temperature = beta, ignore_index, temperature
+        self.compiled, self.chunk_size = compiled, chunk_size
+        self.return_soft_hard_loss = return_soft_hard_loss
+
+    def forward(
+        self,
+        student_input: Tensor,
+        student_weight: Tensor,
+        teacher_input: Tensor,
+        teacher_weight: Tensor,
+        true_labels: Tensor,
+        student_bias: Tensor | None = None,
+        teacher_bias: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+        """Return the loss, and with `return_soft_hard_loss` its two parts, detached."""
+        live = true_labels != self.ignore_index
+        hard = bool(self.weight_hard_loss) or self.return_soft_hard_loss
+        options: dict[str, Any] = {
+            "beta": self.beta,
+            "temperature": self.temperature,
+            "teacher_bias": teacher_bias,
+            "token_weights": torch.full_like(live, self.weight_soft_loss, dtype=torch.float64),
+        }
+        weight, bias, apart = student_weight, student_bias, None
+        if (padding := teacher_weight.shape[0] - student_weight.shape[0]) > 0:
+            # Liger gives the tokens that only the teacher has a logit of 0, in the soft loss alone.
+            weight = nn.functional.pad(weight, (0, 0, 0, padding))
+            bias = None if bias is None else nn.functional.pad(bias, (0, padding))
+            if hard:
+                apart = ops.linear_cross_entropy(
+                    student_input, student_weight, true_labels, live, bias=student_bias
+                ).loss
+        elif hard:
+            options.update(targets=true_labels, cross_entropy_coef=self.weight_hard_loss)
+        out = ops.linear_distill_loss(
+            student_input, weight, teacher_input, teacher_weight, live, bias=bias, **options
+        )
+        loss = out.loss if apart is None else out.loss + self.weight_hard_loss * apart
+        if not self.return_soft_hard_loss:
+            return loss
+        hard_loss = out.metrics["cross_entropy"] if apart is None else apart.detach()
+        return loss, out.metrics["divergence"], hard_loss
+
+
+class LigerFusedLinearJSD(nn.Module):
+    """Takes and returns what `liger_kernel.transformers.LigerFusedLinearJSD` does.
+
+    The weight's gradient is summed in fp32, whatever `accum_dtype` is.
+    """
+
+    def __init__(
+        self,
+        jsd_beta: float = 0.5,
+        ignore_index: int = -100,
+        temperature: float = 1.0,
+        accum_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _check_divergence("jsd_beta", jsd_beta, temperature)
+        self.jsd_beta, self.ignore_index, self.temperature = jsd_beta, ignore_index, temperature
+        self.accum_dtype = accum_dtype
+
+    def forward(
+        self,
+        student_input: Tensor,
+        student_weight: Tensor,
+        teacher_input: Tensor,
+        teacher_weight: Tensor,
+        shift_labels: Tensor | None = None,
+    ) -> Tensor:
+        live = None if shift_labels is None else shift_labels != self.ignore_index
+        heads = student_input, student_weight, teacher_input, teacher_weight
+        return ops.linear_distill_loss(
+            *heads, live, beta=self.jsd_beta, temperature=self.temperature
+        ).loss
+
+
+def _check_divergence(name: str, beta: float, temperature: float) -> None:
+    if not 0 <= beta <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, got {beta}")
+    if not temperature > 0:
+        raise ValueError(f"temperature must be above 0, got {temperature}")
+
+
+@dataclass
+class CrossEntropyOutput:
+    """The loss, and the detached results that were asked for."""
+
+    loss: Tensor
+    z_loss: Tensor | None = None
+    token_accuracy: Tensor | None = None
+    predicted_tokens: Tensor | None = None
+
+
+class LigerFusedLinearCrossEntropyLoss(nn.Module):
+    """Takes and returns what `liger_kernel.transformers.LigerFusedLinearCrossEntropyLoss` does.
+
+    The weight's gradient is summed in fp32, whatever `accum_dtype` is. `sample_below` samples the
+    gradient, as in `rlfuse.linear_logprobs`.
+    """
+
+    def __init__(
+        self,
+        ce_weight: Tensor | None = None,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        accum_dtype: torch.dtype | None = None,
+        use_token_scaling: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+        *,
+        sample_below: float | None = None,
+    ) -> None:
+        super().__init__()
+        if not 0 <= label_smoothing <= 1:
+            raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
+        if softcap is not None and not softcap > 0:
+            raise ValueError(f"softcap must be above 0, got {softcap}")
+        if sample_below is not None:
+            ops.check_sample_below(sample_below)
+        self.ce_weight, self.ignore_index, self.reduction = ce_weight, ignore_index, reduction
+        self.lse_square_scale, self.label_smoothing = lse_square_scale, label_smoothing
+        self.softcap, self.use_token_scaling = softcap, use_token_scaling
+        self.return_z_loss, self.return_token_accuracy = return_z_loss, return_token_accuracy
+        self.return_predicted_tokens = return_predicted_tokens
+        self.accum_dtype, self.sample_below = accum_dtype, sample_below
+        self._check_reduction()
+
+    def forward(
+        self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
+    ) -> Tensor | CrossEntropyOutput:
+        self._check_reduction()
+        live = target != self.ignore_index
+        # An id out of range is the op's to report.
+        ids = target.long().clamp(0, lin_weight.shape[0] - 1)
+        weights = live.float()
+        if self.ce_weight is not None:
+            if self.ce_weight.shape != lin_weight.shape[:1]:
+                raise ValueError(
+                    f"ce_weight must be [{lin_weight.shape[0]}], got {list(self.ce_weight.shape)}"
+                )
+            weights = self.ce_weight.detach()[ids].float().where(live, 0)
+        head: dict[str, Any] = {
+            "bias": bias,
+            "softcap": self.softcap,
+            "sample_below": self.sample_below,
+        }
+        predicts = self.return_token_accuracy or self.return_predicted_tokens
+        reports = predicts or self.return_z_loss
+        if not (reports or self.lse_square_scale or self.label_smoothing or self.use_token_scaling):
+            head["denominator"] = weights.sum() if self.reduction == "mean" else None
+            return ops.linear_cross_entropy(
+                _input,
+                lin_weight,
+                target,
+                live,
+                reduction=self.reduction,
+                token_weights=weights,
+                **head,
+            ).loss
+
+        scores = ops.linear_logprobs(
+            _input, lin_weight, target, live, top_k=1 if predicts else None, **head
+        )
+        losses, z_losses = -weights * scores.logprobs, torch.zeros_like(scores.logprobs)
+        if self.lse_square_scale or self.label_smoothing:
+            logits = _Logits(_input.where(live[..., None], 0), lin_weight, bias, self.softcap)
+            log_sum = logits.at(ids) - scores.logprobs
+            z_losses = self.lse_square_scale * log_sum.square().where(live, 0)
+            if self.label_smoothing:
+                share = 1 if self.ce_weight is None else self.ce_weight.detach().float().mean()
+                uniform = (share * log_sum - logits.mean(self.ce_weight)).where(live, 0)
+                losses = (1 - self.label_smoothing) * losses + self.label_smoothing * uniform
+        if self.use_token_scaling:
+            losses, z_losses = (x * scores.logprobs.detach().exp() for x in (losses, z_losses))
+        z_loss = self._reduce(z_losses, live)
+        out = CrossEntropyOutput(self._reduce(losses, weights) + z_loss)
+        if self.return_z_loss:
+            out.z_loss = z_loss.detach()
+        if scores.top_ids is not None:
+            right = (scores.top_ids[..., 0] == target) & live
+            if self.return_token_accuracy:
+                out.token_accuracy = (
+                    right.float() if self.reduction == "none" else token_mean(right, live)
+                )
+            if self.return_predicted_tokens:
+                out.predicted_tokens = scores.top_ids[..., 0]
+        return out if reports else out.loss
+
+    def _check_reduction(self) -> None:
+        if self.reduction not in ("mean", "sum", "none"):
+            raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {self.reduction!r}")
+
+    def _reduce(self, losses: Tensor, weights: Tensor) -> Tensor:
+        if self.reduction != "mean":
+            return losses if self.reduction == "none" else losses.sum()
+        return losses.sum() / weights.sum().where(weights.any(), 1)
+
+
+class _Logits:
+    """What z-loss and label smoothing need of the logits, beyond the log-probs."""
+
+    _ROWS = 256
+
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None
+    ) -> None:
+        self._device, self._softcap = hidden.device.type, softcap
+        self._dtype = torch.promote_types(hidden.dtype, torch.float32)
+        rounding = hidden.dtype
+        if torch.is_autocast_enabled(self._device) and rounding != torch.float64:
+            rounding = torch.get_autocast_dtype(self._device)
+        bias = weight.new_zeros(weight.shape[0]) if bias is None else bias
+        self._hidden, self._bias = (x.to(rounding).to(self._dtype) for x in (hidden, bias))
+        self._weight = weight.to(rounding)
+
+    def at(self, ids: Tensor) -> Tensor:
+        rows = nn.functional.embedding(ids, self._weight)
+        return self._capped((self._hidden * rows).sum(-1) + self._bias[ids])
+
+    def mean(self, weights: Tensor | None) -> Tensor:
+        """Over the vocabulary. Without a softcap it is linear, and needs no logits."""
+        count = self._bias.shape[0]
+        shares = torch.ones_like(self._bias) if weights is None else weights.detach()
+        shares, weight = shares.to(self._dtype) / count, self._weight.to(self._dtype)
+        with torch.autocast(self._device, enabled=False):
+            if self._softcap is None:
+                return self._hidden @ (shares @ weight) + shares @ self._bias
+
+            def of_rows(hidden: Tensor) -> Tensor:
+                return self._capped(nn.functional.linear(hidden, weight, self._bias)) @ shares
+
+            parts = self._hidden.flatten(0, -2).split(self._ROWS)
+            means = [checkpoint(of_rows, part, use_reentrant=False) for part in parts]
+            return torch.cat(means).view(self._hidden.shape[:-1])
+
+    def _capped(self, logits: Tensor) -> Tensor:
+        return logits if self._softcap is None else self._softcap * (logits / self._softcap).tanh()
