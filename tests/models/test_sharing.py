@@ -16,8 +16,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from rlfuse.models import ValueModel, _attention, checkpoint_layers, policy_loss, score, trie_order
+from rlfuse.models import (
+    ValueModel,
+    _attention,
+    checkpoint_layers,
+    lay_out,
+    policy_loss,
+    score,
+    trie_order,
+)
 from rlfuse.models._sharing import FAMILIES
+from support.counting import Work
 from support.flash_attention import use_stand_in
 from support.tiny_models import (
     assert_same_gradients,
@@ -126,6 +135,16 @@ def test_any_stretch_of_the_trie_order_counts_its_unique_tokens(rows):
         stretch = [rows[i] for i in order[start:]]
         unique = {tuple(row[: n + 1]) for row in stretch for n in range(len(row))}
         assert sum(map(len, stretch)) - sum(shared[start + 1 :]) == len(unique)
+
+
+@pytest.mark.parametrize("groups", ["auto", 3, torch.arange(10) % 2], ids=["auto", "int", "ids"])
+def test_the_tree_is_built_in_one_host_sync(model, groups):
+    ids, masks, _, _ = branching_batch()
+    with Work() as work:
+        batch = lay_out(model, ids, *masks.values(), groups)
+        _attention.TreeAttention(batch.tree, model.config, [])
+    # The ids are read on the host, where they arrived with the lengths.
+    assert work.syncs == 1 + isinstance(groups, torch.Tensor)
 
 
 def test_only_rows_of_a_group_share():
@@ -246,8 +265,7 @@ def test_memory_grows_with_the_unique_tokens(attention, monkeypatch):
         storages = {}
 
         def note(x):
-            if x.shape[:2] != ids.shape:  # what the head is given
-                storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+            storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
             return x
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):

@@ -9,11 +9,13 @@ attention function computes each block, so its scale, softcap and sinks hold as 
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -25,6 +27,8 @@ from rlfuse.models._tree import Branch, ModelInput, Tree, upload
 # Queries in a masked block. Each is also scored against the block's other tokens, mostly in vain,
 # but a GPU needs large blocks to be busy.
 _CPU_BLOCK, _GPU_BLOCK = 128, 1024
+
+Compute = Callable[..., Tensor]  # of a block, its queries, keys and values, and the sinks
 
 
 @dataclass(frozen=True)
@@ -46,14 +50,14 @@ def model_arguments(lm: Any, batch: ModelInput) -> Iterator[dict[str, Any]]:
         return
     _route_attention()
     config = lm.config.get_text_config()
-    attention = TreeAttention(batch.tree, config)
+    attention = TreeAttention(batch.tree, config, attention_layers(lm))
     yield arguments | {
         "position_ids": batch.tree.depths[None],
         # Given four dimensions, transformers builds no mask. Nothing can attend with this one.
         "attention_mask": batch.live.new_empty(1, 1, 0, 0),
-        "rlfuse_tree": attention,
+        "rlfuse_tree": TreeHandle(attention),
     }
-    if len(attention.callers) < min(len(attention_layers(lm)), config.num_hidden_layers):
+    if len(attention.callers) < min(len(attention.modules), config.num_hidden_layers):
         raise ValueError(
             f"groups can't be used with this {type(lm).__name__}: some of its layers don't pass "
             "their keyword arguments on to transformers' attention interface"
@@ -70,12 +74,10 @@ def _route_attention() -> None:
     """
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as registry
 
-    attend = torch.compiler.disable(TreeAttention.attend)
-
     def route(own: Callable[..., Any], *args: Any, rlfuse_tree: Any = None, **options: Any) -> Any:
         if rlfuse_tree is None:
             return own(*args, **options)
-        return attend(rlfuse_tree, own, *args, **options)
+        return rlfuse_tree.attend(own, *args, **options)
 
     def get_interface(*args: Any, **kwargs: Any) -> Callable[..., Any]:
         return functools.partial(route, type(registry).get_interface(registry, *args, **kwargs))
@@ -84,10 +86,10 @@ def _route_attention() -> None:
 
 
 class TreeAttention:
-    """Not a dataclass, which FSDP2 would copy as it casts a layer's inputs."""
+    """A tree's blocks, for each window that the model has."""
 
-    def __init__(self, tree: Tree, config: Any) -> None:
-        self._tree, self._config = tree, config
+    def __init__(self, tree: Tree, config: Any, modules: list[nn.Module]) -> None:
+        self._tree, self.config, self.modules = tree, config, modules
         self._flash = is_flash(config._attn_implementation)
         self._eager = config._attn_implementation == "eager"
         self._places = torch.arange(len(tree.depths), device=tree.depths.device)
@@ -96,23 +98,13 @@ class TreeAttention:
         self._blocks = {window: list(cut(window)) for window in windows}
         self.callers: set[int] = set()
 
-    def attend(
-        self,
-        own: Callable[..., Any],
-        module: nn.Module,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attention_mask: Tensor,
-        position_ids: Tensor | None = None,
-        s_aux: Tensor | None = None,
-        **options: Any,
-    ) -> tuple[Tensor, None]:
-        """A transformers attention function: `[1, heads, N, D]` in, `[1, N, heads, D]` out."""
+    def for_layer(
+        self, own: Callable[..., Any], module: nn.Module, options: dict[str, Any]
+    ) -> tuple[Compute, list[Block]]:
+        """Return how the module attends on a block, `[tokens, heads, D]`, and its blocks."""
         self.callers.add(id(module))
         # Flash attention is told its window. The others find it in the mask.
-        window = options.get("sliding_window") if self._flash else mask_window(self._config, module)
-        blocks = self._blocks.get(window, self._blocks[None])
+        window = options.get("sliding_window") if self._flash else mask_window(self.config, module)
 
         def compute(block: Block, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
             count, mask = len(q), None
@@ -126,24 +118,7 @@ class TreeAttention:
             output: Tensor = own(caller, *states, mask, **options, **extra)[0]
             return output.squeeze(0)[-count:]
 
-        states = [x.squeeze(0).transpose(0, 1) for x in (query, key, value)]
-        kept = [block for block in blocks if block.kept]
-        others = [block for block in blocks if not block.kept]
-        outputs: dict[bool, Iterator[Tensor]] = {}
-        if kept:
-            # One split and one gather, since each has a backward as large as the tree.
-            queries = states[0].split([x.queries.stop - x.queries.start for x in blocks])
-            index = torch.cat([piece for block in kept for piece in block.keys])
-            lengths = [sum(map(len, block.keys)) for block in kept]
-            keys, values = (iter(x.index_select(0, index).split(lengths)) for x in states[1:])
-            outputs[True] = (
-                compute(block, q, next(keys), next(values), s_aux)
-                for block, q in zip(blocks, queries, strict=True)
-                if block.kept
-            )
-        if others:
-            outputs[False] = iter(RecomputedBlocks.apply(compute, others, *states, s_aux))
-        return torch.cat([next(outputs[block.kept]) for block in blocks])[None], None
+        return compute, self._blocks.get(window, self._blocks[None])
 
     def _mask(self, block: Block, window: int | None, dtype: torch.dtype) -> Tensor:
         tree, keys = self._tree, torch.cat(block.keys)
@@ -228,6 +203,67 @@ class WithSinks:
         return getattr(self._module, name)
 
 
+class TreeHandle:
+    """What the layers are given. Not a dataclass, which FSDP2 would copy as it casts their inputs.
+
+    A compiled graph must not depend on the tree's shape, nor on the layer, since one graph may
+    serve all layers. So it holds an op that finds both by tensors. The graph saves those for
+    backward, which keeps the tree alive until then.
+    """
+
+    def __init__(self, attention: TreeAttention) -> None:
+        self._attention, self._key = attention, torch.zeros(1, dtype=torch.long, device="cpu")
+        _trees[self._key.untyped_storage()] = attention
+        with torch.inference_mode(
+            False
+        ):  # An earlier call's layers may yet be replayed with these.
+            for number, module in enumerate(attention.modules):
+                vars(module)["_rlfuse_layer"] = torch.tensor([number], device="cpu")
+
+    def attend(
+        self,
+        own: Callable[..., Any],
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor,
+        position_ids: Tensor | None = None,
+        s_aux: Tensor | None = None,
+        **options: Any,
+    ) -> tuple[Tensor, None]:
+        """A transformers attention function: `[1, heads, N, D]` in, `[1, N, heads, D]` out."""
+        states = [x.squeeze(0).transpose(0, 1) for x in (query, key, value)]
+        if torch.compiler.is_compiling():
+            layer = self._key, module._rlfuse_layer, _autocast_dtype(query)
+            output = _attention_op(*states, s_aux, *layer, *map(options.get, _OPTIONS))
+        else:
+            output = _attend(*self._attention.for_layer(own, module, options), states, s_aux)
+        return output[None], None
+
+
+def _attend(
+    compute: Compute, blocks: list[Block], states: list[Tensor], sinks: Tensor | None
+) -> Tensor:
+    kept = [block for block in blocks if block.kept]
+    others = [block for block in blocks if not block.kept]
+    outputs: dict[bool, Iterator[Tensor]] = {}
+    if kept:
+        # One split and one gather, since each has a backward as large as the tree.
+        queries = states[0].split([x.queries.stop - x.queries.start for x in blocks])
+        index = torch.cat([piece for block in kept for piece in block.keys])
+        lengths = [sum(map(len, block.keys)) for block in kept]
+        keys, values = (iter(x.index_select(0, index).split(lengths)) for x in states[1:])
+        outputs[True] = (
+            compute(block, q, next(keys), next(values), sinks)
+            for block, q in zip(blocks, queries, strict=True)
+            if block.kept
+        )
+    if others:
+        outputs[False] = iter(RecomputedBlocks.apply(compute, others, *states, sinks))
+    return torch.cat([next(outputs[block.kept]) for block in blocks])
+
+
 class RecomputedBlocks(torch.autograd.Function):
     """Gathers one block's keys at a time, in forward and again in backward.
 
@@ -237,38 +273,119 @@ class RecomputedBlocks(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, compute: Callable[..., Tensor], blocks: list[Block], *inputs: Any
+        ctx: Any, compute: Compute, blocks: list[Block], *inputs: Any
     ) -> tuple[Tensor, ...]:
-        query, key, value, sinks = inputs
-        device = query.device.type
-        ctx.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-        ctx.compute, ctx.blocks = compute, blocks
+        ctx.layer = compute, blocks, _autocast_dtype(inputs[0])
         ctx.save_for_backward(*inputs)
-        outputs = []
-        for block in blocks:
-            index = torch.cat(block.keys)
-            gathered = (x.index_select(0, index) for x in (key, value))
-            outputs.append(compute(block, query[block.queries], *gathered, sinks))
-        return tuple(outputs)
+        return tuple(compute(block, *_inputs_of(block, inputs)) for block in blocks)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, sinks = ctx.saved_tensors
-        inputs = [query, key, value] if sinks is None else [query, key, value, sinks]
-        sums = [
-            torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in inputs
-        ]
-        for block, grad in zip(ctx.blocks, grads, strict=True):
-            index = torch.cat(block.keys)
-            parts = query[block.queries], *(x.index_select(0, index) for x in (key, value))
-            leaves = [x.detach().requires_grad_() for x in (*parts, *inputs[3:])]
-            with torch.enable_grad(), torch.autocast(*ctx.autocast):
-                output = ctx.compute(block, *leaves[:3], None if sinks is None else leaves[3])
-            slopes = torch.autograd.grad(output, leaves, grad, materialize_grads=True)
-            sums[0][block.queries] = slopes[0]
-            for total, slope in zip(sums[1:3], slopes[1:3], strict=True):
-                total.index_add_(0, index, slope.to(total.dtype))
-            if sinks is not None:
-                sums[3] += slopes[3]
-        return None, None, *sums[:3], None if sinks is None else sums[3]
+        compute, blocks, autocast = ctx.layer
+        sums = _gradients(compute, blocks, autocast, ctx.saved_tensors, grads)
+        return None, None, *sums, *[None] * (4 - len(sums))
+
+
+def _inputs_of(block: Block, inputs: Sequence[Any]) -> list[Any]:
+    query, key, value, sinks = inputs
+    index = torch.cat(block.keys)
+    return [query[block.queries], key.index_select(0, index), value.index_select(0, index), sinks]
+
+
+def _gradients(
+    compute: Compute,
+    blocks: list[Block],
+    autocast: torch.dtype | None,
+    inputs: Sequence[Any],
+    grads: Sequence[Tensor],
+) -> list[Tensor]:
+    """Of the queries, keys, values and, if there are any, the sinks."""
+    given = [x for x in inputs if x is not None]
+    sums = [x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32)) for x in given]
+    for block, grad in zip(blocks, grads, strict=True):
+        parts = [x if x is None else x.detach().requires_grad_() for x in _inputs_of(block, inputs)]
+        with torch.enable_grad(), _autocast(grad, autocast):
+            output = compute(block, *parts)
+        slopes = torch.autograd.grad(output, parts[: len(given)], grad, materialize_grads=True)
+        sums[0][block.queries] = slopes[0]
+        for total, slope in zip(sums[1:3], slopes[1:3], strict=True):
+            total.index_add_(0, torch.cat(block.keys), slope.to(total.dtype))
+        for total, slope in zip(sums[3:], slopes[3:], strict=True):
+            total += slope
+    return [total.to(x.dtype) for total, x in zip(sums, given, strict=True)]
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def _autocast(x: Tensor, dtype: torch.dtype | None) -> torch.autocast:
+    return torch.autocast(x.device.type, dtype, enabled=dtype is not None)
+
+
+# Under torch.compile, where every block is computed again in backward.
+
+_trees: WeakKeyDictionary[torch.UntypedStorage, TreeAttention] = WeakKeyDictionary()
+_OPTIONS = "scaling", "softcap", "sliding_window"
+_ARGUMENTS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor tree, Tensor layer, "
+    "ScalarType? autocast, float? scaling, float? softcap, int? sliding_window"
+)
+
+
+def _find_layer(tree: Tensor, layer: Tensor, *numbers: Any) -> tuple[Compute, list[Block]]:
+    attention = _trees[tree.untyped_storage()]
+    module = attention.modules[int(layer)]
+    family = sys.modules[type(module).forward.__module__]
+    name = attention.config._attn_implementation
+    own = family.ALL_ATTENTION_FUNCTIONS.get_interface(name, family.eager_attention_forward)
+    options = {key: x for key, x in zip(_OPTIONS, numbers, strict=True) if x is not None}
+    return attention.for_layer(own, module, options)
+
+
+@torch.library.custom_op(
+    "rlfuse::tree_attention", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor"
+)
+def _attention_op(*arguments: Any) -> Tensor:
+    inputs, (tree, layer, autocast, *numbers) = arguments[:4], arguments[4:]
+    compute, blocks = _find_layer(tree, layer, *numbers)
+    output = _allocate_output(*arguments)
+    with _autocast(output, autocast):
+        for block in blocks:
+            output[block.queries] = compute(block, *_inputs_of(block, inputs))
+    return output
+
+
+@torch.library.custom_op(
+    "rlfuse::tree_attention_backward",
+    mutates_args=(),
+    schema=f"(Tensor grad, {_ARGUMENTS}) -> Tensor[]",
+)
+def _gradient_op(grad: Tensor, *arguments: Any) -> list[Tensor]:
+    inputs, (tree, layer, autocast, *numbers) = arguments[:4], arguments[4:]
+    compute, blocks = _find_layer(tree, layer, *numbers)
+    with torch.inference_mode(False), torch.no_grad():  # Inside an op, autograd is switched off.
+        return _gradients(compute, blocks, autocast, inputs, [grad[x.queries] for x in blocks])
+
+
+def _allocate_output(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    return value.new_empty((*query.shape[:2], value.shape[2]))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:6])
+    ctx.numbers = inputs[6:]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    sums = _gradient_op(grad, *ctx.saved_tensors, *ctx.numbers)
+    return *sums, *[None] * (6 + len(ctx.numbers) - len(sums))
+
+
+_attention_op.register_fake(_allocate_output)
+_attention_op.register_autograd(_backward, setup_context=_save)
+_gradient_op.register_fake(
+    lambda _, *rest: [x.new_empty(x.shape) for x in rest[:4] if x is not None]
+)

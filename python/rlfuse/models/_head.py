@@ -2,6 +2,9 @@
 
 The op runs inside the head's call, where FSDP2 has gathered the weight. Its result is the output of
 the head and of the model, since DDP and FSDP2 hang their backward hooks on those outputs.
+
+The op stays out of a compiled model's graph, which it would tie to each batch's shape and options.
+Under a wrapper the graph breaks at the head. Otherwise the op waits until the model has returned.
 """
 
 import dataclasses
@@ -9,6 +12,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import accumulate
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -133,24 +137,29 @@ def _forward(
     results: list[Result] = []
     head_outputs: list[dict[str, Tensor]] = []
     probes: list[Tensor] = []
+    waiting: list[tuple[Tensor, torch.dtype, bool]] = []
+    can_wait = not _is_wrapped(model, layer)
 
-    # Traced as part of a compiled model, these would tie its graph to each batch's shape.
-    @torch.compiler.disable
-    def run_op(hidden: Tensor) -> dict[str, Tensor]:
+    def run_op(hidden: Tensor) -> Result:
         _check_whole(layer)
-        results.append(
-            op(hidden, OutputHead(layer.weight, layer.bias, transform.scale, transform.softcap))
-        )
+        return op(hidden, OutputHead(layer.weight, layer.bias, transform.scale, transform.softcap))
+
+    def head(hidden: Tensor) -> dict[str, Tensor]:
         probes.append(_make_probe(layer.weight))
+        if can_wait and torch.compiler.is_compiling():
+            kind = hidden.device.type
+            waiting.append(
+                (hidden, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            )
+            return {}
+        results.append(run_op(hidden))
         fields = vars(results[-1]).items()
         return {name: x for name, x in fields if isinstance(x, Tensor) and x.requires_grad}
 
-    @torch.compiler.disable
     def pass_probe_on(_module: nn.Module, _args: Any, output: dict[str, Tensor]) -> Tensor:
         head_outputs.append(output)
         return probes[-1].clone()
 
-    @torch.compiler.disable
     def return_result(_module: nn.Module, _args: Any, output: Any) -> dict[str, Tensor]:
         if len(head_outputs) != 1:
             raise ValueError(
@@ -160,15 +169,35 @@ def _forward(
         probes.append((output[0] if isinstance(output, tuple) else output.logits).detach())
         return head_outputs[0]
 
+    forward, first, last = (
+        x if can_wait else torch.compiler.disable(x) for x in (head, pass_probe_on, return_result)
+    )
     with ExitStack() as stack:
-        stack.enter_context(_replaced_forward(layer, run_op))
-        # FSDP2's own hooks run before the first of these and after the second.
-        stack.enter_context(layer.register_forward_hook(pass_probe_on))
-        stack.enter_context(_without_ddp(model).register_forward_hook(return_result, prepend=True))
+        stack.enter_context(_replaced_forward(layer, forward))
+        # FSDP2's own hooks run before the first of these and after the last.
+        stack.enter_context(layer.register_forward_hook(first))
+        stack.enter_context(_without_ddp(model).register_forward_hook(last, prepend=True))
         differentiable = model(**inputs)
     # Popped, so that nothing the closures hold keeps the graph alive.
     head_outputs.clear()
+    if waiting:
+        hidden, dtype, enabled = waiting.pop()
+        with torch.autocast(hidden.device.type, dtype, enabled):
+            results.append(run_op(hidden))
     return dataclasses.replace(results.pop(), **differentiable), probes[0], probes[1]
+
+
+def _is_wrapped(model: nn.Module, layer: nn.Module) -> bool:
+    """Whether anything around the head may fetch its weight or watch its output."""
+    names = next(name for name, module in model.named_modules() if module is layer).split(".")
+    return any(
+        module._forward_pre_hooks
+        or "_hf_hook" in vars(module)
+        or type(module).__module__.startswith(("torch.distributed", "torch.nn.parallel"))
+        for module in accumulate(
+            names, lambda outer, name: vars(outer)["_modules"][name], initial=model
+        )
+    )
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from rlfuse.models._head import OutputHead, Result, forward_with_head
 from rlfuse.models._layers import causal_lm
 from rlfuse.models._sharing import can_share
 from rlfuse.models._tree import Groups, ModelInput, arrange
-from rlfuse.ops import Loss, TokenScores, linear_logprobs, linear_policy_loss
+from rlfuse.ops import IndexedHidden, Loss, TokenScores, linear_logprobs, linear_policy_loss
 
 
 def score(
@@ -37,7 +37,7 @@ def score(
     the targets: position t has the set and the temperature with which token t was drawn.
     """
 
-    def op(hidden: Tensor, head: OutputHead, live: Tensor) -> TokenScores:
+    def op(hidden: IndexedHidden, head: OutputHead, live: Tensor) -> TokenScores:
         return linear_logprobs(
             hidden,
             head.weight,
@@ -50,7 +50,7 @@ def score(
             support=support,
         )
 
-    return run_head(model, input_ids, attention_mask, loss_mask, groups, op)
+    return _run_indexed(model, input_ids, attention_mask, loss_mask, groups, op)
 
 
 def policy_loss(
@@ -76,7 +76,7 @@ def policy_loss(
     if options.get("cu_seqlens") is not None:
         raise TypeError("cu_seqlens can't be passed: give padded rows and an attention_mask")
 
-    def op(hidden: Tensor, head: OutputHead, live: Tensor) -> Loss:
+    def op(hidden: IndexedHidden, head: OutputHead, live: Tensor) -> Loss:
         return linear_policy_loss(
             hidden,
             head.weight,
@@ -88,7 +88,7 @@ def policy_loss(
             **options,
         )
 
-    return run_head(model, input_ids, attention_mask, loss_mask, groups, op)
+    return _run_indexed(model, input_ids, attention_mask, loss_mask, groups, op)
 
 
 def completion_mask(completion_ids: Tensor, eos_token_ids: int | Sequence[int] | Tensor) -> Tensor:
@@ -116,6 +116,21 @@ def run_head(
     op: Callable[[Tensor, OutputHead, Tensor], Result],
 ) -> Result:
     """Return `op(hidden, head, live)`, where `hidden[b, t]` predicts `input_ids[b, t]`."""
+
+    def on_whole(hidden: IndexedHidden, head: OutputHead, live: Tensor) -> Result:
+        return op(hidden.whole(), head, live)
+
+    return _run_indexed(model, input_ids, attention_mask, loss_mask, groups, on_whole)
+
+
+def _run_indexed(
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor | None,
+    loss_mask: Tensor | None,
+    groups: Groups | None,
+    op: Callable[[IndexedHidden, OutputHead, Tensor], Result],
+) -> Result:
     lm = causal_lm(model)
     batch = lay_out(model, input_ids, attention_mask, loss_mask, groups)
 

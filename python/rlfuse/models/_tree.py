@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlfuse.ops import GroupIds, group_numbers
+from rlfuse.ops import GroupIds, IndexedHidden, group_numbers
 
 Groups = GroupIds | Literal["auto"]
 
@@ -48,18 +48,17 @@ class ModelInput:
     input_ids: Tensor  # [B, L] padded on the right, or a tree's [1, N]
     source: Tensor  # [B, T], into the flattened `input_ids`
     live: Tensor  # [B, T], the positions of the batch to score
+    live_count: int
     tree: Tree | None = None
 
-    def hidden_before_each_token(self, hidden: Tensor) -> Tensor:
+    def hidden_before_each_token(self, hidden: Tensor) -> IndexedHidden:
         if hidden.shape[:-1] != self.input_ids.shape:
             raise ValueError(
                 f"the model made hidden states {list(hidden.shape)} from tokens "
                 f"{list(self.input_ids.shape)}; models that add tokens of their own, as prompt "
                 "tuning does, aren't supported"
             )
-        # Unlike indexing, index_select has a backward that adds in a fixed order on the CPU.
-        rows = hidden.flatten(0, 1).index_select(0, self.source.flatten())
-        return rows.unflatten(0, tuple(self.source.shape))
+        return IndexedHidden(hidden.flatten(0, 1), self.source, self.live_count)
 
 
 def trie_order(
@@ -100,7 +99,7 @@ def arrange(
     host_tokens = tokens.to("cpu", non_blocking=True) if share else None
     if isinstance(groups, Tensor):
         groups = groups.to("cpu", non_blocking=groups.device == input_ids.device)
-    host_lengths = lengths.tolist()
+    *host_lengths, live_count = torch.cat([lengths, live.sum()[None]]).tolist()
 
     longest = max(*host_lengths, 1)
     auto = isinstance(groups, str) and groups == "auto"
@@ -112,9 +111,9 @@ def arrange(
         if any(shared) and unique <= (1 - _LEAST_SAVING) * count * longest:
             packed, tree = _build_tree(rows, order, shared, input_ids.device)
             source = tree.paths.gather(1, previous)
-            return ModelInput(packed.to(input_ids.dtype)[None], source, live, tree)
+            return ModelInput(packed.to(input_ids.dtype)[None], source, live, live_count, tree)
     starts = torch.arange(count, device=input_ids.device)[:, None] * longest
-    return ModelInput(tokens[:, :longest].contiguous(), starts + previous, live)
+    return ModelInput(tokens[:, :longest].contiguous(), starts + previous, live, live_count)
 
 
 def _build_tree(

@@ -29,4 +29,4 @@ class ValueModel(nn.Module):
             hidden = self.body(**arguments)[0]
         # Not a matmul, which autocast would round to bf16.
         values = (hidden.float() * self.weight.float()).sum(-1, keepdim=True) + self.bias.float()
-        return torch.where(batch.live, batch.hidden_before_each_token(values)[..., 0], 0)
+        return torch.where(batch.live, batch.hidden_before_each_token(values).whole()[..., 0], 0)

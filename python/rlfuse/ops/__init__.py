@@ -10,7 +10,7 @@ from rlfuse.ops._inputs import GroupIds, group_numbers
 from rlfuse.ops._linear_adpo_loss import linear_adpo_loss
 from rlfuse.ops._linear_cross_entropy import linear_cross_entropy
 from rlfuse.ops._linear_distill_loss import linear_distill_loss
-from rlfuse.ops._linear_logprobs import check_sample_below, linear_logprobs
+from rlfuse.ops._linear_logprobs import IndexedHidden, check_sample_below, linear_logprobs
 from rlfuse.ops._linear_policy_loss import linear_policy_loss
 from rlfuse.ops._objectives import (
     CISPO,

@@ -111,7 +111,8 @@ class GradientSums:
 class Head:
     """Works on the `rows` given, which index the flattened `hidden` and `targets`.
 
-    `targets` are counted from the first token of this rank's `shard`.
+    `targets` are counted from the first token of this rank's `shard`. A `hidden` that lacks the
+    mask's shape has only the live rows, in their order.
     """
 
     def __init__(
@@ -130,6 +131,9 @@ class Head:
         self.dtype, self.working_dtype = options.dtype, _inputs.working_dtype(hidden)
         self.shard = shard or _shards.Shard("", 0, weight.shape[0])
         self.sums = GradientSums(hidden, weight, wanted)
+        self._places = None
+        if hidden.shape[:-1] != mask.shape:
+            self._places = (mask.flatten().cumsum(0) - 1).clamp(min=0)
         self.softmax = _inputs.tempered(options.squash, options.scale, temperatures, mask)
         self.kernels = backends.select(options.backend, hidden)
         self._bias = None if bias is None else bias.to(self.dtype).to(self.working_dtype)
@@ -142,6 +146,10 @@ class Head:
         self._budget = options.chunk_bytes or default
         self._most_rows = max(1, self._budget // row_bytes)
         self._buffers: dict[str, Tensor] = {}
+
+    def in_hidden(self, rows: Tensor) -> Tensor:
+        """Where `rows` lie in the flattened `hidden`, and in its gradient."""
+        return rows if self._places is None else self._places.index_select(0, rows).to(rows.dtype)
 
     def read_counts(self, *counts: Tensor) -> list[int]:
         """A forward call's one sync. Shards also agree on the chunks, which they score together."""
@@ -174,7 +182,9 @@ class Head:
         """A logit for each pair, or -inf for a negative id. Reads only those rows of the weight."""
         logits = self.hidden.new_empty(ids.shape, dtype=self.working_dtype)
         hidden = self.table(self.hidden.to(self.dtype))
-        self.kernels.sampled_dots(hidden, self.table(self.weight), rows, ids, logits)
+        self.kernels.sampled_dots(
+            hidden, self.table(self.weight), self.in_hidden(rows), ids, logits
+        )
         if self._bias is not None:
             logits += self._bias[ids].where(ids >= 0, 0)
         return self._round(logits)
@@ -267,7 +277,8 @@ class Head:
                 product = torch.empty_like(part)
                 for columns, weight in self._weight_tiles():
                     part += torch.mm(slopes[:, columns], weight, out=product)
-            sums.hidden.view(-1, part.shape[1])[rows] = part if boost is None else part / boost
+            part = part if boost is None else part / boost
+            sums.hidden.view(-1, part.shape[1])[self.in_hidden(rows)] = part
         if sums.wanted[1]:
             hidden, (weight_sum, written) = self._gather(rows), sums.weight_to_write()
             widen: dict[str, Any] = {"out_dtype": work} if self._mixed else {}
@@ -304,7 +315,7 @@ class Head:
     def _gather(self, rows: Tensor) -> Tensor:
         """By index, since flattening a slice such as `hidden[:, :-1]` would copy all of it."""
         source = self.hidden if self.hidden.dim() > 1 else self.hidden[None]
-        index = []
+        rows, index = self.in_hidden(rows), []
         for size in reversed(source.shape[1:-1]):
             index.append(rows % size)
             rows = rows // size

@@ -19,8 +19,27 @@ from rlfuse.ops._token_logprobs import allocate_scores
 _NO_CHOICE = Choice()
 
 
+class IndexedHidden(NamedTuple):
+    """The hidden states `table[index]`, of which the head copies only the live ones.
+
+    `rlfuse.models` passes these, so that a prompt's states are not repeated for each answer.
+    """
+
+    table: Tensor  # [N, H]
+    index: Tensor  # [B, T]
+    most_live: int
+
+    def whole(self) -> Tensor:
+        # Unlike indexing, index_select has a backward that adds in a fixed order on the CPU.
+        return self.table.index_select(0, self.index.flatten()).view(*self.index.shape, -1)
+
+    def live_rows(self, live: Tensor) -> Tensor:
+        places = torch.nonzero_static(live.flatten(), size=max(self.most_live, 1), fill_value=0)
+        return self._replace(index=self.index.flatten()[places[:, 0]]).whole()
+
+
 def linear_logprobs(
-    hidden: Tensor,
+    hidden: Tensor | IndexedHidden,
     weight: Tensor,
     targets: Tensor,
     mask: Tensor | None = None,
@@ -96,7 +115,7 @@ class HeadInputs(NamedTuple):
 
 
 def head_inputs(
-    hidden: Tensor,
+    hidden: Tensor | IndexedHidden,
     weight: Tensor,
     targets: Tensor,
     mask: Tensor | None,
@@ -112,6 +131,9 @@ def head_inputs(
     whose: str = "",
 ) -> HeadInputs:
     """Checks what the linear ops share. `whose` begins the names of a second head's arguments."""
+    indexed = None
+    if isinstance(hidden, IndexedHidden):
+        indexed, hidden = hidden, hidden.table[0].expand(*hidden.index.shape, -1)
     hidden = _inputs.vectors(f"{whose}hidden", hidden)
     weight = _inputs.floats(f"{whose}weight", weight, hidden)
     if weight.dim() != 2 or weight.shape[0] == 0 or weight.shape[1] != hidden.shape[-1]:
@@ -148,6 +170,8 @@ def head_inputs(
         drawn = torch.rand(targets.numel(), dtype=torch.float32, device=hidden.device)
         if any(_library.wants_grad(x) for x in (hidden, weight, bias)):
             uniforms, threshold = drawn, theta
+    if indexed is not None:
+        hidden = indexed.live_rows(live)
     return HeadInputs(
         hidden, weight, bias, targets, live, temperatures, uniforms, threshold, sets, options
     )

@@ -28,7 +28,7 @@ from rlfuse.ops._chosen import Upstream
 from rlfuse.ops._custom_objective import CustomObjective
 from rlfuse.ops._head import Head, HeadOptions, allocate_gradients, scaled_gradients
 from rlfuse.ops._inputs import Layout
-from rlfuse.ops._linear_logprobs import HeadInputs
+from rlfuse.ops._linear_logprobs import HeadInputs, IndexedHidden
 from rlfuse.ops._objectives import KLPenalty, Objective
 from rlfuse.ops._policy_loss import PolicyCall
 from rlfuse.ops._results import Loss
@@ -38,7 +38,7 @@ from rlfuse.ops._token_loss import TokenLoss
 
 
 def linear_policy_loss(
-    hidden: Tensor,
+    hidden: Tensor | IndexedHidden,
     weight: Tensor,
     targets: Tensor,
     old_logprobs: Tensor | None,

@@ -142,10 +142,10 @@ def backpropagate(
     if chosen_logits is not None:
         parts = (rows, ids, slopes, unused), _onehots(head, grad, chosen_logits)
         rows, ids, slopes, unused = (torch.cat(pair) for pair in zip(*parts, strict=True))
-    sums, dtype = head.sums, head.dtype
+    sums, dtype, rows = head.sums, head.dtype, head.in_hidden(rows)
     if sums.wanted[0]:
-        by_row = _sparse_rows(rows.masked_fill(unused, -1), ids, slopes, stats.shape[0])
         out = sums.hidden.view(-1, head.weight.shape[1])
+        by_row = _sparse_rows(rows.masked_fill(unused, -1), ids, slopes, out.shape[0])
         head.kernels.sparse_product(by_row, head.table(head.weight), dtype, True, out)
         del by_row
     if sums.wanted[1] or sums.wanted[2]:
