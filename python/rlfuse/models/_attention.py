@@ -216,7 +216,7 @@ class TreeHandle:
         _trees[self._key.untyped_storage()] = attention
         with torch.inference_mode(
             False
-        ):  # An earlier call's layers may yet be replayed with these.
+        ):  # An earlier call may yet be replayed with these.
             for number, module in enumerate(attention.modules):
                 vars(module)["_rlfuse_layer"] = torch.tensor([number], device="cpu")
 
