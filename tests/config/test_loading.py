@@ -63,7 +63,7 @@ def test_text_stays_text():
         ("train.steps=true", "train.steps can't be True"),
         ("rollout.stop=['a, b]", "the quotes of 'a don't enclose it"),
         ("train.steps=2.5", "train.steps can't be 2.5"),
-        ("train.steps=", "train.steps can't be None"),
+        ("train.lr=", "train.lr can't be None"),
         ("train.steps=[", "train.steps can't be '['"),
         ("train.steps=0", "train.steps must be at least 1, got 0"),
         ("train.lr=nan", "train.lr must be above 0"),

@@ -104,6 +104,11 @@ SAME = {
     "trainer.total_training_steps=200 trainer.total_epochs=15 @actor.optim.warmup_style=cosine": (
         "train.steps=200 train.warmup_steps=20 train.schedule=cosine"
     ),
+    "trainer.total_epochs=15 @actor.optim.lr_warmup_steps_ratio=0.1 @actor.optim.min_lr_ratio=0.1 "
+    "@actor.optim.warmup_style=cosine trainer.max_actor_ckpt_to_keep=2": (
+        "train.epochs=15 train.warmup_ratio=0.1 train.min_lr_ratio=0.1 train.schedule=cosine "
+        "train.keep_checkpoints=2"
+    ),
     "@actor.optim.lr=1e-6 @actor.optim.weight_decay=0.1 @actor.optim.lr_warmup_steps=5 "
     "@actor.optim.lr_scheduler_type=linear @actor.optim.clip_grad=2 @actor.grad_clip=2.0": (
         "train.lr=1e-6 train.weight_decay=0.1 train.warmup_steps=5 train.schedule=linear "
@@ -203,7 +208,6 @@ def test_ignored_keys_are_listed_once_with_their_reasons(capsys):
         ("@actor.use_kl_loss=True algorithm.use_kl_in_reward=True", "in the loss or in the reward"),
         ("@actor.use_kl_loss=maybe", "expected true or false"),
         ("algorithm.adv_estimator=remax", "adv_estimator=remax: expected one of grpo"),
-        ("trainer.total_epochs=15", "set train.steps"),
         ("@rollout.do_sample=False reward_model.enable=True", "samples\n  reward_model.enable="),
         ("@actor.optim.lrr=1", "did you mean actor_rollout_ref.actor.optim.lr?"),
         ("algorithm.adv_estimater=grpo", "did you mean algorithm.adv_estimator?"),

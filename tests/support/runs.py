@@ -43,6 +43,14 @@ def learning(metrics):
     return [{k: v for k, v in step.items() if not k.startswith(skipped)} for step in metrics]
 
 
+def stop_at(number, signals=1, kind=signal.SIGTERM):
+    def on_step(step):
+        for _ in range(signals if step.number == number else 0):
+            signal.raise_signal(kind)
+
+    return on_step
+
+
 def survivors(processes):
     deadline = time.monotonic() + 60
     while True:

@@ -4,8 +4,11 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +20,7 @@ from rlfuse.train._checkpoint import read_state, saved_step, write_state
 from support import own_environment
 from support.in_process import InProcess, make_job
 from support.in_process import train_in_folder as train
-from support.runs import digit_task, learning, metrics_of
+from support.runs import digit_task, learning, metrics_of, stop_at
 from support.tiny_models import save_checkpoint
 
 
@@ -30,14 +33,6 @@ def task(tmp_path_factory):
 @pytest.fixture
 def settings(task, tmp_path):
     return {**task, "run.dir": tmp_path / "run"}
-
-
-def stop_at(number, signals=1):
-    def on_step(step):
-        for _ in range(signals if step.number == number else 0):
-            signal.raise_signal(signal.SIGTERM)
-
-    return on_step
 
 
 def test_a_run_stopped_at_an_epochs_end_sees_each_prompt_once_per_epoch(settings):
@@ -89,6 +84,59 @@ def test_a_second_signal_saves_no_half_done_step_and_a_torn_line_goes(settings, 
     assert [step["step"] for step in metrics_of(tmp_path / "run")] == [1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("cut", [1, 30], ids=["at its end", "within"])
+def test_a_line_cut_before_the_checkpoint_is_not_joined_to_the_next(settings, tmp_path, cut):
+    train(settings, stop_at(2))
+    log = tmp_path / "run/metrics.jsonl"
+    log.write_bytes(log.read_bytes()[:-cut])
+    train(settings, stop_at(3))
+    train(settings)
+    steps = [step["step"] for step in metrics_of(tmp_path / "run")]
+    assert steps == ([1, 2, 3, 4] if cut == 1 else [1, 3, 4])
+
+
+@pytest.mark.parametrize(("handler", "saved"), [(signal.SIG_DFL, 2), (signal.SIG_IGN, 4)])
+def test_a_closed_terminal_stops_and_saves_unless_ignored(settings, monkeypatch, handler, saved):
+    ours, theirs = os.openpty()
+    hang_up = stop_at(2, signals=2, kind=signal.SIGHUP)
+
+    def close_terminal(step):
+        if step.number == 2:
+            os.close(ours)
+        hang_up(step)
+
+    before = signal.signal(signal.SIGHUP, handler)
+    try:
+        with suppress(OSError), open(theirs, "w") as terminal, monkeypatch.context() as patch:
+            patch.setattr(sys, "stdout", terminal)
+            train(settings | {"train.val_every": 1}, close_terminal)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert saved_step(settings["run.dir"] / "checkpoint.pt") == saved
+    assert (settings["run.dir"] / "model").exists() == (saved == 4)
+
+
+def test_a_damaged_or_missing_checkpoint_is_refused_and_the_log_stays(settings, tmp_path):
+    train(settings, stop_at(2))
+    checkpoint = tmp_path / "run/checkpoint.pt"
+    with checkpoint.open("r+b") as file:
+        file.seek(checkpoint.stat().st_size // 2)
+        file.write(bytes(4096))
+    with pytest.raises(ValueError, match=r"checkpoint\.pt is damaged"):
+        train(settings)
+    checkpoint.unlink()
+    with pytest.raises(ValueError, match=r"checkpoint\.pt is missing"):
+        train(settings)
+    assert len(metrics_of(tmp_path / "run")) == 2
+
+
+def test_a_run_that_never_saved_starts_again(settings, capsys):
+    train(settings, stop_at(2, signals=2))
+    assert "No step is saved" in capsys.readouterr().out
+    train(settings)
+    assert len(metrics_of(settings["run.dir"])) == 4
+
+
 def test_a_finished_run_is_returned_untouched(settings):
     train(settings)
     files = {path: path.stat().st_mtime_ns for path in settings["run.dir"].rglob("[!.]*")}
@@ -100,7 +148,7 @@ def test_a_finished_run_is_returned_untouched(settings):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"train.lr": 0.5}, r"already holds a run with train\.lr=0\.01, not 0\.5"),
+        ({"run.seed": 5}, r"already holds a run with run\.seed=0, not 5"),
         ({"train.steps": 1}, r"train\.steps is 1, but .* is at step 2"),
     ],
 )
@@ -127,8 +175,11 @@ def test_keys_that_only_say_how_a_run_is_carried_out_may_change(settings, tmp_pa
 def test_other_data_does_not_resume_a_run(settings, tmp_path):
     settings["data.train"] = shutil.copy(settings["data.train"], tmp_path)
     train(settings, stop_at(2))
-    with open(settings["data.train"], "a") as file:
-        file.write('{"prompt": "one more"}\n')
+    file = Path(settings["data.train"])
+    file.write_text("".join(reversed(file.read_text().splitlines(keepends=True))))
+    with pytest.raises(ValueError, match="validation tasks aren't those that the run began with"):
+        train(settings)
+    file.write_text(file.read_text() + '{"prompt": "one more"}\n')
     with pytest.raises(ValueError, match="began with 8 training tasks, but there are now 9"):
         train(settings)
 
@@ -234,6 +285,21 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(settings, small_disk, caps
     assert kept[0] == kept[1]
     assert saved_step(checkpoint) == 4
     assert not list(checkpoint.parent.glob("*.partial"))
+
+
+def test_a_full_disk_at_the_last_save_says_how_to_go_on(settings, small_disk, monkeypatch, capsys):
+    filler = small_disk / "filler"
+
+    def fill(step):
+        if step.number == 4:
+            filler.write_bytes(bytes(shutil.disk_usage(small_disk).free - 30_000))
+
+    with pytest.raises(OSError, match=r"can't save .*model: No space left on device"):
+        train(settings | {"train.checkpoint_every": 3}, fill)
+    assert "Step 3 is saved. To resume, repeat with run.dir=" in capsys.readouterr().out
+    filler.unlink()
+    train(settings)
+    assert (small_disk / "run/model/model.safetensors").exists()
 
 
 class Trap:

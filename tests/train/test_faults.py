@@ -50,7 +50,8 @@ def interrupted(settings, place):
             family = run.family()
             with pytest.raises(ValueError, match=r"run\.dir") as second_run:
                 fit(settings)
-            os.killpg(run.process.pid, signal.SIGINT)
+            for number in (signal.SIGINT, signal.SIGHUP):  # Ctrl-C, and the terminal is closed
+                os.killpg(run.process.pid, number)
         status = run.process.wait(PATIENCE)
     return SimpleNamespace(
         status=status,
@@ -99,7 +100,20 @@ def finished(killed, settings, place):
     return SimpleNamespace(output=run.output(), metrics=metrics_of(place / "run"))
 
 
-def test_ctrl_c_saves_and_leaves_no_process(interrupted):
+@pytest.mark.slow
+def test_a_dead_ray_node_says_how_to_resume(settings, tmp_path):
+    settings = settings | {"run.dir": tmp_path / "run", "train.steps": 10_000}
+    with training(settings, tmp_path / "log") as run:
+        run.until(lambda: logged(settings) > 8)
+        (raylet,) = (process for process in run.family() if process.name() == "raylet")
+        raylet.kill()
+        assert run.process.wait(200) == 1
+    assert "is saved. To resume" in run.output()
+    assert "rlfuse: error: Ray" in run.output()
+    assert "Traceback" not in run.output()
+
+
+def test_a_stop_saves_and_leaves_no_process(interrupted):
     assert interrupted.status == 130, interrupted.output
     assert interrupted.saved == interrupted.logged < STEPS
     assert f"Step {interrupted.saved} is saved" in interrupted.output

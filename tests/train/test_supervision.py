@@ -1,13 +1,16 @@
 """Hangs, repeated deaths and shared GPUs on real Ray, with a job that starts quickly."""
 
+import errno
 import os
 import time
 from contextlib import nullcontext
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 import ray
+import torch
 
 from rlfuse.config import build_config
 from rlfuse.train import _actors, _run
@@ -162,3 +165,17 @@ def test_actors_find_a_module_that_the_caller_put_on_its_path(tmp_path, monkeypa
     monkeypatch.syspath_prepend(tmp_path / "library")
     run_job(counting_job(tmp_path, import_module("added_late").hook, max_restarts=0))
     assert (tmp_path / "called").exists()
+
+
+def test_several_learners_go_on_after_one_could_not_write(tmp_path, capsys):
+    job = counting_job(tmp_path, checkpoint_every=2, max_restarts=0)
+
+    class Learner(job.make_learner):
+        def state_dict(self):
+            if self.count == 2 and torch.distributed.get_rank() == 0:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().state_dict()
+
+    run_job(replace(job, make_learner=Learner, layout=ActorLayout(learners=2)))
+    assert "Can't save step 2" in capsys.readouterr().out
+    assert _run.saved_step(tmp_path / "run/checkpoint.pt") == 4

@@ -150,7 +150,9 @@ class AlgorithmSection:
     lam: float = key(1.0, "GAE's lambda", FRACTION)
     whiten_advantages: bool = key(True, "give GAE's advantages mean 0 and variance 1 in a step")
     value_clip: float = key(0.2, "how far a value may move in a step", _BOUND)
-    critic_lr: float | None = key(None, "the critic's learning rate", POSITIVE, shown="`train.lr`")
+    critic_lr: float | None = key(
+        None, "the critic's learning rate", POSITIVE, shown="`train.lr`", free=True
+    )
 
     group_key: str | None = key(
         None,

@@ -18,6 +18,20 @@ class LoopSection:
     checkpoint_every: int = key(
         50, "steps between checkpoints; 0 is last only", at_least(0), free=True
     )
+    keep_checkpoints: int = key(
+        1, "how many of the last checkpoints stay in the run's folder", at_least(1), free=True
+    )
+    keep_best: bool = key(
+        True,
+        "with `val_every`, keep the model with the best validation reward in `best/`",
+        free=True,
+    )
+    max_skipped_steps: int = key(
+        3,
+        "the run stops after this many steps in a row whose gradient isn't finite",
+        at_least(1),
+        free=True,
+    )
     timeout: float = key(
         3600.0,
         "seconds after which a worker or learner that hasn't answered is replaced",

@@ -151,8 +151,9 @@ class GymTrainSection(LoopSection):
         "Adam's learning rate for the policy, and for SAC's temperature",
         POSITIVE,
         shown="3e-4 for PPO, else 1e-3",
+        free=True,
     )
-    critic_lr: float = key(1e-3, "Adam's learning rate for the critics", POSITIVE)
+    critic_lr: float = key(1e-3, "Adam's learning rate for the critics", POSITIVE, free=True)
     batch_size: int | None = key(
         None, "transitions in an update", at_least(1), shown="64 for PPO, else 128"
     )

@@ -490,6 +490,20 @@ class EpisodeSection:
 
 @dataclass
 class TrainSection(LoopSection):
+    steps: int | None = key(  # type: ignore[assignment]  # a number once the job is built
+        None,
+        "rounds of sampling and learning",
+        at_least(1),
+        shown=f"{LoopSection.steps}, or as many as `epochs` takes",
+        free=True,
+    )
+    epochs: float | None = key(
+        None,
+        "passes over the training tasks, in place of `steps`; dynamic sampling makes more",
+        POSITIVE,
+        shown="as `steps` gives",
+        free=True,
+    )
     prompts_per_step: int = key(4, "groups of answers in a step", at_least(1))
     learners: int = key(
         1, "processes that share the model and the batch under FSDP2", at_least(1), free=True
@@ -499,14 +513,21 @@ class TrainSection(LoopSection):
         "above 0, workers sample during updates, with weights at most this many steps old",
         at_least(0),
     )
-    lr: float = key(1e-5, "AdamW's learning rate", POSITIVE)
+    lr: float = key(1e-5, "AdamW's learning rate", POSITIVE, free=True)
     weight_decay: float = key(0.0, "AdamW's, on every trained parameter", at_least(0))
-    warmup_steps: int = key(0, "steps over which the learning rate rises to `lr`", at_least(0))
+    warmup_steps: int = key(
+        0, "steps over which the learning rate rises to `lr`", at_least(0), free=True
+    )
+    warmup_ratio: float = key(
+        0.0, "the same as a share of the run's steps, in its place", FRACTION, free=True
+    )
     schedule: str = key(
         "constant",
-        "after warm-up, `linear` and `cosine` take the learning rate towards 0 at `steps`",
+        "after warm-up, `linear` and `cosine` take the learning rate towards its floor at `steps`",
         one_of("constant", "linear", "cosine"),
+        free=True,
     )
+    min_lr_ratio: float = key(0.0, "that floor, as a share of `lr`", FRACTION, free=True)
     max_grad_norm: float = key(
         1.0,
         "`inf` turns clipping off",
@@ -535,6 +556,29 @@ class TrainSection(LoopSection):
 
     def resolve(self) -> None:
         self.sample_below = self.sample_below or None
+        if self.epochs is None:
+            self.steps = self.steps or LoopSection.steps
+        elif self.steps is not None:
+            raise ValueError("epochs and train.steps can't both be set; give one of them as null")
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("warmup_ratio and train.warmup_steps can't both be above 0")
+        if self.min_lr_ratio and self.schedule == "constant":
+            raise ValueError("min_lr_ratio needs train.schedule=linear or cosine")
+
+    def count_steps(self, tasks: int) -> None:
+        """Turn `epochs` into `steps`. The last step is filled from the next epoch."""
+        if self.epochs is not None:
+            self.steps = math.ceil(round(self.epochs * tasks, 6) / self.prompts_per_step) or 1
+
+    def lr_factor(self, step: int) -> float:
+        """`step` counts from 1. Neither the first step nor the last has a rate of 0."""
+        steps = self.steps or LoopSection.steps
+        warmup = self.warmup_steps or int(self.warmup_ratio * steps)
+        if step <= warmup:
+            return step / warmup
+        done = min((step - 1 - warmup) / max(steps - warmup, 1), 1)
+        left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return self.min_lr_ratio + (1 - self.min_lr_ratio) * left[self.schedule]
 
 
 @dataclass

@@ -199,8 +199,12 @@ def _no_std(value: Any, _: Given) -> Mapping[str, Any]:
 
 
 def _warmup_ratio(ratio: Any, given: Given) -> Mapping[str, Any]:
-    steps = int(float(ratio) * int(given.get("train.steps", LoopSection.steps)))
-    return {"train.warmup_steps": Fallback(steps)} if float(ratio) else {}
+    if not float(ratio):
+        return {}
+    if given.get("train.epochs"):  # the steps are known only once the tasks are read
+        return {} if given.get("train.warmup_steps") else {"train.warmup_ratio": ratio}
+    steps = int(float(ratio) * int(given.get("train.steps") or LoopSection.steps))
+    return {"train.warmup_steps": Fallback(steps)}
 
 
 def _loggers(value: Any, _: Given) -> Mapping[str, Any]:
@@ -339,13 +343,21 @@ HONOURED: dict[str, Rule] = {
     f"{ROLLOUT}.tensor_model_parallel_size": Alias("rollout.tensor_parallel_size", need=VLLM),
     f"{ROLLOUT}.gpu_memory_utilization": Alias("rollout.gpu_memory_utilization", need=VLLM),
     "trainer.total_training_steps": _if_positive("train.steps"),
+    "trainer.total_epochs": Alias(
+        "train.epochs", need=Need(lambda given: not given.get("train.steps"), "`train.steps` unset")
+    ),
     f"{ACTOR}.optim.lr": Alias("train.lr"),
     f"{ACTOR}.optim.weight_decay": Alias("train.weight_decay"),
     f"{ACTOR}.optim.lr_warmup_steps": _if_positive("train.warmup_steps"),
     f"{ACTOR}.optim.lr_warmup_steps_ratio": Alias(
-        "train.warmup_steps", _warmup_ratio, note="times `train.steps`"
+        "train.warmup_steps train.warmup_ratio",
+        _warmup_ratio,
+        note="the first, times `train.steps`; the second with `train.epochs`",
     ),
     **_each(f"{ACTOR}.optim", "lr_scheduler_type warmup_style", Alias("train.schedule")),
+    f"{ACTOR}.optim.min_lr_ratio": Alias(
+        "train.min_lr_ratio", need=_setting("train.schedule", "cosine")
+    ),
     f"{ACTOR}.optim.clip_grad": Alias("train.max_grad_norm"),
     f"{ACTOR}.grad_clip": Alias("train.max_grad_norm"),
     "trainer.per_device_train_batch_size": Alias("train.micro_batch_rows"),
@@ -353,6 +365,7 @@ HONOURED: dict[str, Rule] = {
     f"{ACTOR}.ppo_max_token_len_per_gpu": Alias("train.micro_batch_tokens"),
     "trainer.test_freq": _if_positive("train.val_every", 0),
     "trainer.save_freq": _if_positive("train.checkpoint_every", 0),
+    "trainer.max_actor_ckpt_to_keep": _if_positive("train.keep_checkpoints"),
     "trainer.default_local_dir": Alias("run.dir"),
     "trainer.logger": Alias("log.tensorboard log.wandb", _loggers, kind=list[str]),
     "trainer.project_name": Alias("log.wandb_project", need=_setting("log.wandb")),
@@ -364,14 +377,9 @@ HONOURED: dict[str, Rule] = {
 _NO_CRITIC = Need(lambda given: not CRITIC.holds(given), "no critic")
 _NO_KL_REWARD = Need(lambda given: not IN_REWARD.holds(given), "no KL in the reward")
 _ADAMW = "the optimizer is torch's AdamW, with its default betas"
-_DECAY = "a schedule decays once, to 0, over `train.steps`"
+_DECAY = "a schedule decays once, over `train.steps`"
 _ONE_MODEL = Refused("the model, its config and its tokenizer are those of `model.path`", ())
 REFUSED: dict[str, Rule] = {
-    "trainer.total_epochs": Refused(
-        "a run is counted in steps: set `train.steps` to epochs x tasks / prompts per step",
-        (),
-        _setting("train.steps"),
-    ),
     "trainer.val_only": Refused("use `rlfuse eval`"),
     "trainer.critic_warmup": Refused("the critic has no warm-up", (0,), _NO_CRITIC),
     "trainer.resume_mode": Refused("the run in `run.dir` is always resumed", ("auto",)),
@@ -383,7 +391,6 @@ REFUSED: dict[str, Rule] = {
     f"{ACTOR}.optim.optimizer": Refused(_ADAMW, ("AdamW",)),
     f"{ACTOR}.optim.betas": Refused(_ADAMW, ([0.9, 0.999],)),
     f"{ACTOR}.optim.override_optimizer_config*": Refused(_ADAMW, ()),
-    f"{ACTOR}.optim.min_lr_ratio": Refused(_DECAY, (0,)),
     f"{ACTOR}.optim.num_cycles": Refused(_DECAY, (0.5,)),
     f"{ACTOR}.optim.total_training_steps": Refused(_DECAY, (-1,)),
     f"{ACTOR}.loss_scale_factor": Refused("the factor is `rollout.max_new_tokens`", ()),
@@ -472,7 +479,7 @@ IGNORED: dict[str, Rule] = {
         "",
         f"{ACTOR}.checkpoint.* trainer.*ckpt* trainer.checkpoint_callback_class "
         "trainer.default_hdfs_dir trainer.*_data_dir",
-        Ignored("`run.dir` holds the latest checkpoint and the samples"),
+        Ignored("`run.dir` holds the checkpoints and the samples"),
     ),
     **_each(
         "",

@@ -10,6 +10,8 @@ from operator import methodcaller
 from pathlib import Path
 from typing import Any, cast
 
+from ray.exceptions import RayError, RayTaskError
+
 from rlfuse.rollout import RolloutWorker, Weights
 from rlfuse.train._cluster import Placement, Placements, ray_cluster, reserve
 from rlfuse.train._job import ActorLostError, Actors, Job, Learner, Update
@@ -20,6 +22,7 @@ from rlfuse.train._remote import (
     Rendezvous,
     fetch,
     finish,
+    have_ended,
     outcomes,
 )
 
@@ -31,8 +34,13 @@ def on_ray(
     job: Job[Any, Any], say: Callable[[str], None]
 ) -> Iterator[Callable[[], AbstractContextManager[Actors]]]:
     """Hold the job's share of a cluster, and give a function that starts its actors there."""
-    with ray_cluster(), reserve(job.layout) as placements:
-        yield partial(_start_actors, job, placements, say)
+    try:
+        with ray_cluster(), reserve(job.layout) as placements:
+            yield partial(_start_actors, job, placements, say)
+    except RayTaskError:
+        raise  # a fault in an actor's code, which needs its traceback
+    except RayError as error:
+        raise ChildProcessError(f"Ray failed: {str(error).partition(chr(10))[0]}") from error
 
 
 @contextmanager
@@ -253,10 +261,14 @@ class LearnerGroup:
         calls = [actor.call(function, *args) for actor in self.actors]
         try:
             finish(calls, self._timeout)
-        except Exception:
+        except Exception as error:
             # After one rank's failure the others may be inside a collective, which the next
-            # call's would be matched with. A lone learner that has answered can go on.
-            self._usable = len(calls) == 1 and calls[0].has_ended()
+            # call's would be matched with. They can go on once every rank has answered.
+            if len(calls) == 1:
+                self._usable = have_ended(calls, 0)
+            else:
+                is_lost = isinstance(error, ActorLostError)
+                self._usable = not is_lost and have_ended(calls, _CLOSE_SECONDS)
             raise
         return calls[0]
 

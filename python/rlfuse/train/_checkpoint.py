@@ -6,7 +6,10 @@ The file is versioned, replaced atomically, and free of arbitrary objects.
 import json
 import os
 import pickle
+import re
 import uuid
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -15,11 +18,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils import serialization
 
 from rlfuse.train._job import AttemptSummary, Learner, Plan, State, Step, Summary, Update
 
 FORMAT_VERSION = 1
 PARTIAL = ".partial"
+_EARLIER = re.compile(r"checkpoint-([0-9]+)\.pt")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,22 +38,40 @@ class Progress:
 
 
 def saved_step(path: Path) -> int:
-    return int(read_state(path)["step"]) if path.exists() else 0
+    return int(peek_state(path)["step"]) if path.exists() else 0
+
+
+def earlier_checkpoints(path: Path) -> dict[int, Path]:
+    """Return the `checkpoint-STEP.pt` files beside the newest one, by rising step."""
+    matches = {file: _EARLIER.fullmatch(file.name) for file in path.parent.glob("checkpoint-*.pt")}
+    return dict(sorted((int(match[1]), file) for file, match in matches.items() if match))
 
 
 class Checkpoints:
-    """One file holds the newest checkpoint, and is only ever replaced by a whole one."""
+    """`path` is the newest checkpoint, and is only ever replaced by a whole one.
+
+    Weights that have diverged show it only at the next update. So an earlier checkpoint stays,
+    however few are to be kept, until an update from a later one has had a finite gradient.
+    """
 
     def __init__(
-        self, path: Path, on_learners: Callable[..., Any], say: Callable[[str], None]
+        self,
+        path: Path,
+        keep: int,
+        on_learners: Callable[..., Any],
+        on_saved: Callable[[], None],
+        say: Callable[[str], None],
     ) -> None:
-        self._path, self._on_learners, self._say = path.absolute(), on_learners, say
+        self._path, self._keep, self._on_learners = path.absolute(), keep, on_learners
+        self._on_saved, self._say = on_saved, say
+        self._step = saved_step(path)
+        self._sound = max((n for n in earlier_checkpoints(path) if n < self._step), default=0)
         self.unsaved: Progress | None = None  # None too while the learner is ahead of the log
 
     def restore(self, plan: Plan[Any, Any]) -> Progress | None:
         if not self._path.exists():
             return None
-        state = read_state(self._path)
+        state = peek_state(self._path)
         plan.load_state_dict(state["plan"])
         self._on_learners(_load, self._path)
         step = json.loads(state.get("unvalidated", "null"))
@@ -76,13 +99,43 @@ class Checkpoints:
             # The driver renames, as it alone holds the folder's lock.
             with replacing(self._path) as partial:
                 self._on_learners(_dump, partial, state)
+                self._set_aside()
+            self._step = progress.step
+            self._on_saved()
         except OSError as error:
             self.unsaved = progress
-            kept = saved_step(self._path)
+            kept = self._step
             self._say(
                 f"Can't save step {progress.step} in {self._path}: {error.strerror or error}. "
                 + (f"The checkpoint of step {kept} stays." if kept else "There is none so far.")
             )
+        self._remove_old()
+
+    def trust_newest(self) -> None:
+        """Take it that the newest checkpoint's weights haven't diverged."""
+        if self._sound != self._step:
+            self._sound = self._step
+            self._remove_old()
+
+    def go_back(self) -> None:
+        """Make the last checkpoint from before a divergence the newest, if there is one."""
+        self.unsaved = None
+        if sound := earlier_checkpoints(self._path).get(self._sound):
+            self._set_aside()
+            sound.replace(self._path)
+            self._step = self._sound
+        elif self._step != self._sound:
+            self._say(f"The only checkpoint, of step {self._step}, may have diverged already.")
+
+    def _set_aside(self) -> None:
+        if self._path.exists():
+            self._path.replace(self._path.with_name(f"checkpoint-{self._step}.pt"))
+
+    def _remove_old(self) -> None:
+        files = earlier_checkpoints(self._path)
+        recent = [step for step in reversed(files) if step < self._step][: self._keep - 1]
+        for step in files.keys() - {*recent, self._sound}:
+            files[step].unlink(missing_ok=True)
 
 
 def _summary(plain: dict[str, Any]) -> Summary:
@@ -97,7 +150,7 @@ def _dump(learner: Learner[Any], path: Path, state: State) -> None:
 
 
 def _load(learner: Learner[Any], path: Path) -> None:
-    learner.load_state_dict(read_state(path)["learner"])
+    learner.load_state_dict(peek_state(path)["learner"])
 
 
 @contextmanager
@@ -130,7 +183,7 @@ def write_state(path: str | os.PathLike[str], state: State) -> None:
 
 def _dump_state(path: Path, state: State) -> None:
     """Write in place, for a caller that is `replacing` a file."""
-    with path.open("wb") as file:
+    with path.open("wb") as file, serialization.config.patch("save.compute_crc32", True):
         try:
             torch.save({"format_version": FORMAT_VERSION, "state": state}, file)
         except RuntimeError as error:  # torch trips over a failed write as it closes the archive
@@ -140,9 +193,21 @@ def _dump_state(path: Path, state: State) -> None:
 
 
 def read_state(path: str | os.PathLike[str]) -> State:
-    """Tensors are mapped from the file, so only those that are used get read."""
+    """Check every byte against the CRC-32s that torch writes but never reads, then load."""
     if not Path(path).is_file():
         raise ValueError(f"{path} isn't a file")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            damaged = archive.testzip()
+    except (zipfile.BadZipFile, EOFError, OSError, RuntimeError, ValueError, zlib.error) as error:
+        raise ValueError(f"{path} is damaged, or isn't an rlfuse checkpoint") from error
+    if damaged is not None:
+        raise ValueError(f"{path} is damaged: its contents don't match their checksum")
+    return peek_state(path)
+
+
+def peek_state(path: str | os.PathLike[str]) -> State:
+    """Load without checksums. Tensors are mapped, so only those that are used get read."""
     try:
         content = torch.load(Path(path), map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:

@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 
+from rlfuse.train._interrupts import hangups_blocked
 from rlfuse.train._job import ActorLayout
 from rlfuse.train._placement import Location, Node, arrange
 
@@ -45,6 +46,7 @@ def ray_cluster(num_gpus: int | None = None) -> Iterator[None]:
                 patch.dict(os.environ, environment),
                 patch(f"ray._private.ray_constants.{uv}", rebuild),  # it was read at import
                 loopback_only(),
+                hangups_blocked(),
             ):
                 ray.init(
                     address="local",

@@ -1,10 +1,10 @@
-"""Ctrl-C and SIGTERM, held back while a step is half done."""
+"""Ctrl-C, SIGTERM and a closed terminal, held back while a step is half done."""
 
 import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 
@@ -15,9 +15,12 @@ class Interrupts:
 
     @contextmanager
     def handled(self) -> Iterator[None]:
-        """Within, both signals raise `KeyboardInterrupt`. Only the main thread gets signals."""
-        is_main = threading.current_thread() is threading.main_thread()
-        signals = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        """Within, the signals raise `KeyboardInterrupt`. Only the main thread gets signals."""
+        signals = []
+        if threading.current_thread() is threading.main_thread():
+            signals = [signal.SIGINT, signal.SIGTERM]
+            if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
+                signals.append(signal.SIGHUP)
         previous = {number: signal.signal(number, self._receive) for number in signals}
         try:
             yield
@@ -36,9 +39,22 @@ class Interrupts:
         if self.received:
             raise KeyboardInterrupt
 
-    def _receive(self, *_: Any) -> None:
+    def _receive(self, number: int, _: Any) -> None:
         is_first, self.received = not self.received, True
-        if is_first:  # not `print`, which the signal may have interrupted
-            os.write(2, b"\nStopping, after saving. Press Ctrl-C again to stop at once.\n")
+        if is_first:
+            with suppress(OSError):  # not `print`, which the signal may have interrupted
+                os.write(2, b"\nStopping, after saving. Press Ctrl-C again to stop at once.\n")
+        elif number == signal.SIGHUP:
+            return  # the shell and the kernel each send one, and neither means "at once"
         if not (is_first and self._deferring):
             raise KeyboardInterrupt
+
+
+@contextmanager
+def hangups_blocked() -> Iterator[None]:
+    """Processes started within never get a closed terminal's signal, so they last for the save."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

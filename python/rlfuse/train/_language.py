@@ -244,6 +244,7 @@ def language_job(
     """
     rollout = config.rollout
     rollout.max_new_tokens = rollout.max_new_tokens or ANSWER_TOKENS
+    config.train.count_steps(len(train))
     plan = TaskPlan(
         train=train,
         val=val,

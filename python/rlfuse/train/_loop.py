@@ -1,5 +1,6 @@
 """The one training loop, and its side of the rollout workers."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -48,6 +49,7 @@ def run_loop(
     if step:
         report(step)
 
+    skipped = 0
     for number in range(done + 1, config.steps + 1):
         seconds: dict[str, float] = {}
         with _timed(seconds, "rollout"):
@@ -56,6 +58,11 @@ def run_loop(
             checkpoints.unsaved = None
             with _timed(seconds, "update"):
                 update = learner.update(batch.experience)
+            if not math.isfinite(update.grad_norm):
+                skipped += 1
+            elif update.grad_norm:  # a step with nothing to learn shows neither
+                skipped = 0
+                checkpoints.trust_newest()
             step = Step(number=number, rollouts=batch.summary, update=update, seconds=seconds)
             progress = Progress(step=number, plan=batch.plan_state, baseline=baseline)
             age = {"staleness": number - 1 - batch.sampled_after}
@@ -68,11 +75,20 @@ def run_loop(
             system = actors.health() | (age if job.layout.max_staleness else {})
             step = replace(step, system=system)
             report(step)
+            if skipped >= config.max_skipped_steps:
+                checkpoints.go_back()
+                raise ValueError(
+                    f"training has diverged: by step {number}, {skipped} steps in a row had a "
+                    "gradient that wasn't finite (train.max_skipped_steps); go on with a lower "
+                    "train.lr"
+                )
             checkpoints.unsaved = replace(progress, unvalidated=step if failure else None)
             if failure:
                 raise failure
             if config.is_due(config.checkpoint_every, number):
                 checkpoints.save()
+    if not skipped:
+        checkpoints.trust_newest()
     return (step and step.validation) or queue.validate()
 
 

@@ -1,6 +1,5 @@
 """AdamW with clipping and a schedule, over whole or sharded parameters."""
 
-import math
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -11,15 +10,6 @@ from rlfuse.train._job import State
 from rlfuse.train._ranks import Ranks, local
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-
-
-def lr_factor(config: TrainSection, step: int) -> float:
-    """`step` counts from 1. Neither the first step nor the last has a rate of 0."""
-    if step <= config.warmup_steps:
-        return step / config.warmup_steps
-    done = min((step - 1 - config.warmup_steps) / max(config.steps - config.warmup_steps, 1), 1)
-    factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return factors[config.schedule]
 
 
 class Optimizer:
@@ -33,7 +23,7 @@ class Optimizer:
 
     def schedule(self, step: int) -> float:
         """Set and return the learning rate for all of a training step's updates."""
-        lr = self._adamw.param_groups[0]["lr"] = self._lr * lr_factor(self._config, step)
+        lr = self._adamw.param_groups[0]["lr"] = self._lr * self._config.lr_factor(step)
         return lr
 
     def zero_grad(self) -> None:

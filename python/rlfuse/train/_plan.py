@@ -1,10 +1,12 @@
 """Which tasks each step samples and which validate, and what their groups say."""
 
+import hashlib
+import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import count
 from statistics import fmean
 
@@ -79,7 +81,7 @@ class TaskPlan:
         return replace(summary, metrics={**summary.metrics, **_by_source(groups)})
 
     def state_dict(self) -> State:
-        return {"position": self.position, "tasks": len(self.train)}
+        return {"position": self.position, "tasks": len(self.train), "val": self._val_digest}
 
     def load_state_dict(self, state: State) -> None:
         if state["tasks"] != len(self.train):
@@ -87,7 +89,18 @@ class TaskPlan:
                 f"the run began with {state['tasks']:,} training tasks, but there are now "
                 f"{len(self.train):,}; restore the data, or choose a new run.dir"
             )
+        if state.get("val", self._val_digest) != self._val_digest:
+            raise ValueError(
+                "the validation tasks aren't those that the run began with, as when the file that "
+                "they are held out of is reordered; restore the data, or choose a new run.dir"
+            )
         self.position = state["position"]
+
+    @cached_property
+    def _val_digest(self) -> str:
+        """Of the prompts in any order, so that a corrected answer doesn't end a run."""
+        prompts = sorted(json.dumps(task.prompt, sort_keys=True, default=str) for task in self.val)
+        return hashlib.sha256("".join(prompts).encode()).hexdigest()
 
     def _next_requests(self) -> list[Request]:
         """Each epoch takes every task once, in a new order."""

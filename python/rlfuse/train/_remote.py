@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -16,7 +17,7 @@ import psutil
 import ray
 import torch
 import torch.distributed as dist
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from rlfuse._user_code import add_import_paths, import_paths
 from rlfuse.train._cluster import Placement
@@ -24,6 +25,7 @@ from rlfuse.train._job import ActorLostError
 
 # Loading a model may take longer than a tight limit on steps allows.
 START_SECONDS = 1800.0
+_NODE_CHECK_SECONDS = 5.0
 
 
 @dataclass(frozen=True, order=True)
@@ -118,9 +120,6 @@ class RemoteCall:
     result: Any  # a reference; large results stay where they are until someone needs them
     receipt: Any  # a small reference that is ready, or has failed, when `result` is
 
-    def has_ended(self) -> bool:
-        return bool(ray.wait([self.receipt], timeout=0)[0])
-
 
 class RemoteActor:
     def __init__(self, role: str, number: int, placement: Placement) -> None:
@@ -159,8 +158,10 @@ def outcomes(
     deadline = time.monotonic() + seconds
     waiting = {call.receipt: call for call in calls}
     while waiting:
-        left = max(deadline - time.monotonic(), 0)
-        ready = list(waiting) if len(waiting) == 1 else ray.wait(list(waiting), timeout=left)[0]
+        ready: list[Any] = []
+        for timeout in _waits(deadline - time.monotonic()) if len(waiting) > 1 else ():
+            if ready := ray.wait(list(waiting), timeout=timeout)[0]:
+                break
         call = waiting.pop(ready[0] if ready else next(iter(waiting)))
         try:
             call.actor.peak = _get(call.actor, call.receipt, deadline - time.monotonic())
@@ -170,13 +171,20 @@ def outcomes(
             yield call, None
 
 
+def have_ended(calls: Sequence[RemoteCall], seconds: float) -> bool:
+    receipts = [call.receipt for call in calls]
+    return not ray.wait(receipts, num_returns=len(calls), timeout=seconds)[1]
+
+
 def fetch(call: RemoteCall, seconds: float) -> Any:
     return _get(call.actor, call.result, seconds)
 
 
 def _get(actor: RemoteActor, reference: Any, seconds: float) -> Any:
     try:
-        return ray.get(reference, timeout=max(seconds, 0.1))
+        for timeout in _waits(seconds):
+            with suppress(GetTimeoutError):
+                return ray.get(reference, timeout=timeout)
     except RayTaskError as error:
         cause = error.cause
         if isinstance(cause, RuntimeError | RayError):  # as CUDA, NCCL, gloo and vLLM raise
@@ -187,10 +195,19 @@ def _get(actor: RemoteActor, reference: Any, seconds: float) -> Any:
         if isinstance(cause, OSError):
             raise cause from error
         raise
-    except TimeoutError:
-        raise ActorLostError(f"{actor.name} didn't answer within train.timeout") from None
     except RayError as error:
         raise ActorLostError(f"{actor.name} died ({type(error).__name__})") from error
+    raise ActorLostError(f"{actor.name} didn't answer within train.timeout")
+
+
+def _waits(seconds: float) -> Iterator[float]:
+    """Cut a wait into parts. Ray leaves calls unanswered once the driver's own node has died."""
+    deadline = time.monotonic() + max(seconds, 0.1)
+    while (left := deadline - time.monotonic()) > 0:
+        yield min(left, _NODE_CHECK_SECONDS)
+        here = ray.get_runtime_context().get_node_id()
+        if not any(node["Alive"] and node["NodeID"] == here for node in ray.nodes()):
+            raise ChildProcessError("Ray's node on this machine has died")
 
 
 def _first_line(error: BaseException) -> str:

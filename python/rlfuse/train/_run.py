@@ -11,9 +11,18 @@ from typing import Any
 from rlfuse.config import ConfigSource
 from rlfuse.data import Source
 from rlfuse.rewards import RewardFunction
-from rlfuse.train._checkpoint import Checkpoints, saved_step
+from rlfuse.train._checkpoint import Checkpoints, peek_state, saved_step
 from rlfuse.train._interrupts import Interrupts
-from rlfuse.train._job import ActorLostError, Actors, Job, Reporter, Summary, build_job
+from rlfuse.train._job import (
+    ActorLostError,
+    Actors,
+    Job,
+    Learner,
+    Reporter,
+    Step,
+    Summary,
+    build_job,
+)
 from rlfuse.train._loop import run_loop
 from rlfuse.train._reports._display import Display
 from rlfuse.train._reports._writers import open_writers
@@ -25,12 +34,16 @@ Launcher = Callable[[Job[Any, Any], Callable[[str], None]], AbstractContextManag
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """Where a finished run is, and its mean validation reward before and after training."""
+    """Where a finished run is, and its mean validation reward before and after training.
+
+    With `train.val_every`, `best_dir` holds the model that had the best validation reward.
+    """
 
     run_dir: Path
     model_dir: Path
     val_reward_before: float
     val_reward_after: float
+    best_dir: Path | None = None
 
 
 def fit(
@@ -66,16 +79,21 @@ def run_job(
             display.say(f"Training {job.description}")
             done = saved_step(folder.checkpoint)
             display.say(f"Writing to {folder.path}" + (f", after step {done}" if done else ""))
+            for note in folder.notes:
+                display.say(note, "yellow")
             after = _Supervisor(job, folder, display).train(launch, reporters)
             display.close()
             display.compare(after)
             display.say(f"Saved the model in {folder.model}")
+            if best := folder.best_validation():
+                display.say(f"The best, with {best[1]:.3f} at step {best[0]}, is in {folder.best}")
         before, final = folder.validation_rewards()
     return Result(
         run_dir=folder.path,
         model_dir=folder.model,
         val_reward_before=before,
         val_reward_after=final,
+        best_dir=folder.best if folder.best_validation() else None,
     )
 
 
@@ -85,6 +103,9 @@ class _Supervisor:
         self._warn = partial(display.say, style="yellow")
         self._interrupts = Interrupts()
         self._restarts = 0
+        self._beginning = job.plan.state_dict()
+        if folder.checkpoint.exists():  # other data is refused before any process starts
+            job.plan.load_state_dict(peek_state(folder.checkpoint)["plan"])
 
     def train(self, launch: Launcher | None, reporters: Sequence[Reporter]) -> Summary:
         if launch is None:  # Ray takes seconds to import, which a mistyped key shouldn't wait for
@@ -103,10 +124,11 @@ class _Supervisor:
         except (KeyboardInterrupt, Exception):
             if step := saved_step(folder.checkpoint):
                 self._warn(f"Step {step} is saved. To resume, repeat with run.dir={folder.path}")
+            elif folder.last_step:
+                self._warn("No step is saved, so the same command starts again from the first.")
             raise
 
     def _restarting(self, start_actors: StartActors, reporters: Sequence[Reporter]) -> Summary:
-        beginning = self._job.plan.state_dict()
         furthest, failures = -1, 0
         while True:
             try:
@@ -125,7 +147,7 @@ class _Supervisor:
                 self._restarts += 1
                 step = saved_step(self._folder.checkpoint)
                 self._warn(f"Restarting from step {step}, as {error}")
-                self._job.plan.load_state_dict(beginning)
+                self._job.plan.load_state_dict(self._beginning)
 
     def _train_with(
         self, actors: Actors, reporters: Sequence[Reporter], background: ThreadPoolExecutor
@@ -134,7 +156,16 @@ class _Supervisor:
             own = actors.health()
             return own | {"restarts": self._restarts + own.get("restarts", 0)}
 
-        checkpoints = Checkpoints(self._folder.checkpoint, actors.on_learners, self._warn)
+        folder, keys = self._folder, self._job.config.train
+        checkpoints = Checkpoints(
+            folder.checkpoint,
+            keys.keep_checkpoints,
+            actors.on_learners,
+            folder.note_checkpoint,
+            self._warn,
+        )
+        if keys.keep_best and keys.val_every:
+            reporters = [*reporters, _BestModel(folder, actors.learner, self._warn)]
         counted = replace(actors, health=health)
         try:
             after = run_loop(
@@ -143,11 +174,30 @@ class _Supervisor:
         except (KeyboardInterrupt, Exception) as error:
             if isinstance(error, Exception):
                 actors.workers.close()  # broken ones might not leave shared GPUs to the learners
-            with suppress(ActorLostError):  # then the last checkpoint stays
+            with suppress(ActorLostError, ChildProcessError):  # then the last checkpoint stays
                 checkpoints.save()
             raise
         finally:
             self._restarts = int(health()["restarts"])
             background.shutdown(wait=False, cancel_futures=True)
-        self._folder.save_model(actors.learner, after)
+        folder.save_model(actors.learner, after)
         return after
+
+
+@dataclass(frozen=True)
+class _BestModel:
+    """A reporter that saves the policy whenever its validation is the best so far."""
+
+    folder: RunFolder
+    learner: Learner[Any]
+    warn: Callable[[str], None]
+
+    def begin(self, baseline: Summary, done: int) -> None:
+        """A model from a step that the run has gone back on has earned its score all the same."""
+
+    def step(self, step: Step) -> None:
+        if step.validation:
+            try:
+                self.folder.save_if_best(self.learner, step.number, step.validation.reward)
+            except OSError as error:
+                self.warn(f"Step {step.number} is the best so far, but rlfuse {error}")

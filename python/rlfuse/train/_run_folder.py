@@ -1,7 +1,9 @@
 """The files that a run leaves, and what may write to them."""
 
 import json
+import math
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from datetime import datetime
@@ -17,6 +19,7 @@ from rlfuse.config import (
     Config,
     ConfigSource,
     Schema,
+    TrainSection,
     build_config,
     config_yaml,
     parse_config,
@@ -27,7 +30,14 @@ from rlfuse.config import (
     without_unused,
 )
 from rlfuse.rewards import DEFAULT_REWARDS
-from rlfuse.train._checkpoint import PARTIAL, check_version, flush, replacing, saved_step
+from rlfuse.train._checkpoint import (
+    PARTIAL,
+    check_version,
+    earlier_checkpoints,
+    flush,
+    read_state,
+    replacing,
+)
 from rlfuse.train._job import Learner, Step, Summary
 
 FORMAT_VERSION = 1
@@ -35,6 +45,8 @@ FORMAT_VERSION = 1
 _LOCK = ".lock"
 # Keys whose default is for new runs only, with what a run did that doesn't record them.
 _LATER_KEYS = {"train.sample_below": None, "tools.format": "hermes"}
+# Those that decide the learning rate, and so the only ones that may change what a run learns.
+_RATE_KEYS = re.compile(r"\w+\.(lr|critic_lr|min_lr_ratio|schedule|warmup_\w+)|train\.steps")
 
 
 def run_config(source: ConfigSource) -> Any:
@@ -85,7 +97,8 @@ class RunFolder:
         self.path = Path(config.run.dir).expanduser() if config.run.dir else _new_folder()
         self.path.mkdir(parents=True, exist_ok=True)
         self.checkpoint, self.model = self.path / "checkpoint.pt", self.path / "model"
-        self._metrics = self.path / "metrics.jsonl"
+        self.best, self._metrics = self.path / "best", self.path / "metrics.jsonl"
+        self.notes: list[str] = []  # for the user, on how the run resumes
         self._steps = config.train.steps
         self.last_step = 0
         self._lock = _lock(self.path)
@@ -110,11 +123,9 @@ class RunFolder:
 
     def begin(self, baseline: Summary, done: int) -> None:
         self._note(val_reward_before=baseline.reward)
-        with self._metrics.open("a+b") as file:  # line n holds step n
-            file.seek(0)
-            for _ in range(done):
-                file.readline()
-            file.truncate(file.tell())
+        lines = self._metrics.read_bytes().splitlines() if self._metrics.exists() else []
+        with replacing(self._metrics) as partial:
+            partial.write_bytes(b"".join(x + b"\n" for x in lines if _logged_step(x) <= done))
         self.last_step = done
 
     def step(self, step: Step) -> None:
@@ -123,23 +134,47 @@ class RunFolder:
             file.write(line + "\n")
         self.last_step = step.number
 
+    def note_checkpoint(self) -> None:
+        if not self._facts.get("has_checkpoint"):
+            self._note(has_checkpoint=True)
+
     def save_model(self, learner: Learner[Any], validation: Summary) -> None:
-        """Save so that `model/` is either whole or absent."""
-        new, old = self.path / f"model{PARTIAL}", self.path / f"old_model{PARTIAL}"
+        self._save(learner, self.model, model_step=self._steps, val_reward_after=validation.reward)
+
+    def save_if_best(self, learner: Learner[Any], step: int, reward: float) -> None:
+        best = self.best_validation()
+        if reward > (best[1] if best else -math.inf):
+            self._save(learner, self.best, best_step=step, val_reward_best=reward)
+
+    def best_validation(self) -> tuple[int, float] | None:
+        """Return the step and the reward of the model in `best/`."""
+        if self.best.is_dir() and "best_step" in self._facts:
+            return self._facts["best_step"], self._facts["val_reward_best"]
+        return None
+
+    def _save(self, learner: Learner[Any], folder: Path, **facts: Any) -> None:
+        """Save so that `folder` is either whole or absent."""
+        new, old = (self.path / f"{age}{folder.name}{PARTIAL}" for age in ("", "old_"))
         try:
             learner.save(new.absolute())
             for file in new.rglob("*"):
                 flush(file)
-            if self.model.exists():
-                self.model.rename(old)
-            new.rename(self.model)
+            if folder.exists():
+                folder.rename(old)
+            new.rename(folder)
+        except Exception as error:
+            # safetensors and tokenizers raise errors of their own, with Rust's words for errno.
+            found = re.search(r"\(os error ([0-9]+)\)", str(error))
+            if number := int(found[1]) if found else getattr(error, "errno", None):
+                raise OSError(f"can't save {folder}: {os.strerror(number)}") from error
+            raise
         finally:
             shutil.rmtree(new, ignore_errors=True)
-        self._note(model_step=self._steps, val_reward_after=validation.reward)
+        self._note(**facts)
         shutil.rmtree(old, ignore_errors=True)
 
     def _open(self, config: Config, objects: Sequence[str]) -> None:
-        self._facts: dict[str, Any] = {"format_version": FORMAT_VERSION}
+        self._facts: dict[str, Any] = {"format_version": FORMAT_VERSION, "has_checkpoint": False}
         if _has_begun(self.path):
             self._facts = read_facts(self.path)
             self._check_resumable(config, objects)
@@ -172,13 +207,57 @@ class RunFolder:
             self._facts.setdefault("model_step", stored.train.steps)
         if self.is_finished():
             return
-        if self.model.is_dir() and not self.checkpoint.exists():
+        done = self._check_checkpoint()
+        if done > self._steps:
+            raise ValueError(f"train.steps is {self._steps}, but {self.path} is at step {done}")
+        self._record_changes(stored, config, done)
+
+    def _check_checkpoint(self) -> int:
+        """Return the step to go on from."""
+        earlier = list(earlier_checkpoints(self.checkpoint).values())
+        if earlier and not self.checkpoint.exists():
+            self.notes.append(f"There is no {self.checkpoint}, so {earlier[-1].name} is used.")
+            earlier.pop().rename(self.checkpoint)
+        if self.checkpoint.exists():
+            try:
+                return int(read_state(self.checkpoint)["step"])
+            except ValueError as error:
+                if earlier:
+                    raise ValueError(f"{error}; delete it to go on from {earlier[-1]}") from None
+                raise
+        if self.model.is_dir():
             raise ValueError(
                 f"run.dir: {self.path} already holds a run, with no checkpoint to go on from; "
                 f"choose a new folder, with model.path={self.model}"
             )
-        if (done := saved_step(self.checkpoint)) > self._steps:
-            raise ValueError(f"train.steps is {self._steps}, but {self.path} is at step {done}")
+        if self._facts.get("has_checkpoint", True):
+            raise ValueError(
+                f"run.dir: {self.path} holds an unfinished run whose {self.checkpoint.name} is "
+                "missing; restore it, or choose a new folder"
+            )
+        return 0
+
+    def _record_changes(self, stored: Config, config: Config, done: int) -> None:
+        old, new = values_of(stored), values_of(config)
+        changes = [
+            {"step": done + 1, "key": key, "from": old[key], "to": value}
+            for key, value in new.items()
+            if old[key] != value and _RATE_KEYS.fullmatch(key)
+        ]
+        if not (changes and done):
+            return
+        self._facts["changes"] = [*self._facts.get("changes", ()), *changes]
+        listed = ", ".join(f"{one['key']}={one['to']} (was {one['from']})" for one in changes)
+        self.notes.append(f"From step {done + 1} on, {listed}.")
+        before, after = stored.train, config.train
+        if isinstance(before, TrainSection) and isinstance(after, TrainSection):
+            last, expected = (before.lr * before.lr_factor(step) for step in (done, done + 1))
+            rate = after.lr * after.lr_factor(done + 1)
+            if done < self._steps and not math.isclose(rate, expected):
+                self.notes.append(
+                    f"So the learning rate goes from {last:.3g} to {rate:.3g}, "
+                    f"{rate / last:.3g} times that of step {done}."
+                )
 
     def _note(self, **facts: Any) -> None:
         self._facts.update(facts)
@@ -186,10 +265,18 @@ class RunFolder:
             partial.write_text(json.dumps(self._facts, default=float) + "\n")
 
 
+def _logged_step(line: bytes) -> float:
+    """Infinite for a line that was cut."""
+    try:
+        return float(json.loads(line)["step"])
+    except (KeyError, TypeError, ValueError):
+        return math.inf
+
+
 def _has_begun(path: Path) -> bool:
     metrics = path / "metrics.jsonl"
     has_steps = metrics.exists() and metrics.stat().st_size > 0
-    return has_steps or (path / "checkpoint.pt").exists() or (path / "model").exists()
+    return has_steps or any(path.glob("checkpoint*.pt")) or (path / "model").exists()
 
 
 def _saved_settings(path: Path) -> dict[str, Any]:

@@ -2,10 +2,13 @@
 
 import math
 import re
+import sys
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import timedelta
 from statistics import fmean
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -22,12 +25,36 @@ _NOTES_OF_A_KIND = 3
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
+class _Output:
+    """A stream whose failure, as when its terminal is closed, doesn't stop the run or its save."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            self._stream.write(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+
 class Display:
     """A progress bar on a terminal, and lines anywhere else."""
 
     def __init__(self, steps: int) -> None:
         self._steps = steps
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = Console(
+            file=cast(TextIO, _Output(sys.stdout)),
+            markup=False,
+            highlight=False,
+            emoji=False,
+            soft_wrap=True,
+        )
         self._progress = Progress(
             TextColumn("step"),
             MofNCompleteColumn(),
