@@ -1,10 +1,12 @@
 """Everything that programs may rely on is listed, so that it can't change or grow by accident."""
 
 import argparse
+import ast
 import dataclasses
 import importlib
 import inspect
 import re
+from collections import Counter
 from pathlib import Path
 
 from rlfuse import cli
@@ -101,3 +103,14 @@ def test_the_public_surface_is_the_listed_one():
     broken = {old for old in listed - found if not any(extends(new, old) for new in found)}
     assert not broken, "released programs rely on these"
     assert not found - listed, f"make these private, or promise them in {LISTED.name}"
+
+
+def test_a_class_name_has_one_meaning():
+    names = Counter(
+        node.name.lstrip("_")
+        for path in PACKAGE.rglob("*.py")
+        for node in ast.parse(path.read_text(encoding="utf-8")).body
+        if isinstance(node, ast.ClassDef)
+    )
+    # `agents.Trainer` and `control.Trainer` are both released.
+    assert [name for name, count in names.items() if count > 1] == ["Trainer"]

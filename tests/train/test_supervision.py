@@ -80,7 +80,7 @@ def counting_job(place, fault=lambda role, count: None, **settings):
             self.count = state["count"]
 
         def save(self, folder):
-            Path(folder).mkdir()
+            Path(folder).mkdir(exist_ok=True)
 
     class Plan:
         def collect(self, rollout):

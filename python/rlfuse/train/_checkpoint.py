@@ -18,7 +18,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils import serialization
 
 from rlfuse.train._job import AttemptSummary, Learner, Plan, State, Step, Summary, Update
 
@@ -183,7 +182,7 @@ def write_state(path: str | os.PathLike[str], state: State) -> None:
 
 def _dump_state(path: Path, state: State) -> None:
     """Write in place, for a caller that is `replacing` a file."""
-    with path.open("wb") as file, serialization.config.patch("save.compute_crc32", True):
+    with path.open("wb") as file:
         try:
             torch.save({"format_version": FORMAT_VERSION, "state": state}, file)
         except RuntimeError as error:  # torch trips over a failed write as it closes the archive
@@ -198,7 +197,8 @@ def read_state(path: str | os.PathLike[str]) -> State:
         raise ValueError(f"{path} isn't a file")
     try:
         with zipfile.ZipFile(path) as archive:
-            damaged = archive.testzip()
+            # A program may have told torch to write none, and then each is 0.
+            damaged = archive.testzip() if any(x.CRC for x in archive.infolist()) else None
     except (zipfile.BadZipFile, EOFError, OSError, RuntimeError, ValueError, zlib.error) as error:
         raise ValueError(f"{path} is damaged, or isn't an rlfuse checkpoint") from error
     if damaged is not None:

@@ -30,6 +30,8 @@ def ray_cluster(num_gpus: int | None = None) -> Iterator[None]:
     """
     import ray
 
+    # Or Ray prints a traceback for each unread result of a failed call, beside our own message.
+    os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")
     if ray.is_initialized():
         yield
         return
