@@ -30,11 +30,11 @@ def ray_cluster(num_gpus: int | None = None) -> Iterator[None]:
     """
     import ray
 
-    # Or Ray prints a traceback for each unread result of a failed call, beside our own message.
-    os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")
     if ray.is_initialized():
         yield
         return
+    # Or Ray prints a traceback for each unread result of a failed call, beside our own message.
+    os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")
     try:
         if address := os.environ.get("RAY_ADDRESS"):
             ray.init(address=address, logging_level=logging.WARNING)
