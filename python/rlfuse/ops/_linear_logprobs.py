@@ -56,12 +56,15 @@ def linear_logprobs(
     support: Support | None = None,
     top_k: int | None = None,
     score_ids: Tensor | None = None,
+    sum_hidden_grad: bool = True,
 ) -> TokenScores:
     """`token_logprobs` of `hidden @ weight.T + bias`, holding one chunk of logits at a time.
 
     `hidden` is `[..., H]` and `weight` `[V, H]`. Logits stay in fp32 unless `round_logits` asks
     for a plain head's rounding. `chunk_bytes` bounds the chunk, which has at least one row. With a
     `process_group`, each rank passes its rows of the weight and the same hidden states and targets.
+    `sum_hidden_grad=False` then leaves each rank its own part of the hidden states' gradient, for a
+    caller whose backward sums the parts, as Megatron's sequence parallelism does.
 
     `sample_below=θ`, such as `2**-12`, leaves the results exact and makes their gradient an
     unbiased estimate that needs no matmul. It keeps the target and each token with p >= θ, and any
@@ -88,7 +91,8 @@ def linear_logprobs(
     )
     choice = _chosen.choice(score_ids, top_k, head.targets)
     group = _shards.group_name(process_group)
-    return score(head, _inputs.switch("entropy", entropy), group, choice)
+    summed = _inputs.switch("sum_hidden_grad", sum_hidden_grad)
+    return score(head, _inputs.switch("entropy", entropy), group, choice, summed)
 
 
 def check_sample_below(threshold: object) -> float:
@@ -178,11 +182,15 @@ def head_inputs(
 
 
 def score(
-    head: HeadInputs, entropy: bool, group: str = "", choice: Choice = _NO_CHOICE
+    head: HeadInputs,
+    entropy: bool,
+    group: str = "",
+    choice: Choice = _NO_CHOICE,
+    sum_hidden_grad: bool = True,
 ) -> TokenScores:
     sparsity = head.uniforms, head.threshold, *head.support
     logprobs, entropies, chosen, top_ids, *_ = _op(
-        *head.tensors, *sparsity, *choice, entropy, group, *head.options
+        *head.tensors, *sparsity, *choice, entropy, group, sum_hidden_grad, *head.options
     )
     return choice.results(logprobs, entropies if entropy else None, head.mask, chosen, top_ids)
 
@@ -206,6 +214,7 @@ def _forward(
     top_k: int,
     entropy: bool,
     group: str,
+    sum_hidden_grad: bool,
     squash: float,
     scale: float,
     dtype: torch.dtype,
@@ -270,7 +279,8 @@ def _fake(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     hidden, weight, bias, _, mask, temperatures, uniforms, _, support, _, _, _, *rest = inputs
-    ctx.entropy, ctx.group, *ctx.options = rest
+    ctx.entropy, group, sum_hidden_grad, *ctx.options = rest
+    ctx.group = group if sum_hidden_grad else ""  # Backward needs it for nothing else.
     _, _, _, _, ids, logits, stats, local, dense, *entries = output
     ctx.mark_non_differentiable(*output[3:])
     dense_rows = None if uniforms is None and support is None else dense

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import logging
 import os
 import sys
 import warnings
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from rlfuse import ops
 from rlfuse.integrations._host import HostLibrary
+from rlfuse.integrations.verl import _distill
 
 SWITCH = "RLFUSE_VERL_PATCH"
 THRESHOLD = "RLFUSE_SAMPLE_BELOW"
@@ -82,7 +84,7 @@ def _head_forward(
     input_ids: Tensor,
     temperature: float = 1.0,
 ) -> tuple[Tensor, Tensor | None]:
-    scores = ops.linear_logprobs(
+    scores = _distill.linear_logprobs(
         hidden_states,
         vocab_weights,
         input_ids,
@@ -91,6 +93,31 @@ def _head_forward(
         sample_below=sample_below(),
     )
     return scores.logprobs, scores.entropy
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    temperature: float = 1.0,
+    reduction: str = "none",
+    dist_process_group: Any = None,
+) -> tuple[Tensor, Tensor]:
+    """Flat log-probs and entropy. Megatron's own backward sums the ranks' gradients of `hidden`."""
+    if (kind := reduction.lower()) not in ("none", "sum", "mean"):
+        raise ValueError(f"reduction must be 'none', 'sum' or 'mean', got {reduction!r}")
+    scores = _distill.linear_logprobs(
+        hidden.flatten(0, -2),
+        weight,
+        labels.flatten(),
+        temperature=temperature,
+        entropy=True,
+        sample_below=sample_below(),
+        process_group=dist_process_group,
+        sum_hidden_grad=False,
+    )
+    logprobs = scores.logprobs
+    return logprobs if kind == "none" else getattr(logprobs, kind)(), scores.entropy
 
 
 def _patch_vocabulary(host: HostLibrary, module: ModuleType) -> None:
@@ -116,6 +143,16 @@ def _patch_head(host: HostLibrary, module: ModuleType) -> None:
     head = module.FusedLinearForPPO
     host.require(head, "forward", "self hidden_states vocab_weights input_ids temperature")
     head.forward = _head_forward
+
+
+def _patch_parallel_head(host: HostLibrary, module: ModuleType) -> None:
+    host.require(module, "linear_cross_entropy", "", exact=False)
+    host.require(module, "LinearCrossEntropy", "", exact=False)
+    parameters = "ctx hidden weight labels temperature reduction dist_process_group"
+    host.require(module.LinearCrossEntropy, "forward", parameters)
+    if module.linear_cross_entropy != module.LinearCrossEntropy.apply:
+        raise host.moved("linear_cross_entropy is not LinearCrossEntropy.apply")
+    _replace(module, linear_cross_entropy)
 
 
 def _patch_runtime_env(host: HostLibrary, module: ModuleType) -> None:
@@ -147,11 +184,25 @@ MODULES = {
     "verl.trainer.ppo.core_algos": _patch_algos,
     "verl.trainer.constants_ppo": _patch_runtime_env,
 }
+# Only some jobs use these, so a change in one of them must not stop the others.
+OPTIONAL_MODULES = {
+    "verl.utils.kernel.linear_cross_entropy": _patch_parallel_head,
+    "verl.workers.engine.fsdp.transformer_impl": _distill.patch_engine,
+}
 
 
 def install(host: HostLibrary) -> None:
     for name, patch in MODULES.items():
         when_imported(name, functools.partial(patch, host))
+    for name in OPTIONAL_MODULES:
+        when_imported(name, functools.partial(patch_or_leave, host, name))
+
+
+def patch_or_leave(host: HostLibrary, name: str, module: ModuleType) -> None:
+    try:
+        OPTIONAL_MODULES[name](host, module)
+    except ImportError as error:
+        logging.getLogger("rlfuse").warning("%s is left as it is: %s", name, error)
 
 
 def when_imported(name: str, action: Action) -> None:

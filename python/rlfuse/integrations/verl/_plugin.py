@@ -85,6 +85,11 @@ def _install() -> None:
         _HOST.require_version()
         for name in _patch.MODULES:
             _require_module(name)
+        for name in _patch.OPTIONAL_MODULES:
+            try:
+                _require_module(name)
+            except ImportError as error:
+                _log.warning("a part of the patch is left out: %s", error)
         _patch.install(_HOST)
 
 
