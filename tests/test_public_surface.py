@@ -95,6 +95,8 @@ def extends(new, old):
     """Whether a signature only gained optional arguments at its end, to its own or its host's."""
     if new.startswith(f"{old}(*args, ") and new.endswith(", **kwargs)"):
         return True
+    if old.endswith(", **kwargs)") and new.endswith(", **kwargs)"):
+        old, new = (x.replace(", **kwargs)", ")") for x in (old, new))
     return old.endswith(")") and re.fullmatch(re.escape(old[:-1]) + r"(, \*|, \w+=)+\)", new)
 
 

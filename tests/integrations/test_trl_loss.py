@@ -7,6 +7,8 @@ from unittest.mock import patch
 import pytest
 import torch
 import trl
+from transformers import CLIPVisionConfig, LlavaConfig, LlavaForConditionalGeneration
+from trl.kernels import ChunkedLogProbFunction
 
 from rlfuse.integrations.trl import GRPOTrainer, _batch, _host
 from rlfuse.ops import _linear_policy_loss
@@ -19,6 +21,7 @@ from support.tiny_models import (
     own_scores,
     save_checkpoint,
     tiny_model,
+    tiny_tokenizer,
 )
 from support.trl_runs import make_trainer
 
@@ -156,15 +159,81 @@ def test_the_default_loss_runs_inside_the_head(trainers, inputs, use_vllm):
     assert fused.call_count == 1
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"top_entropy_quantile": 0.55}, "top_entropy_quantile"),
-        ({"off_policy_mask_threshold": 0.01}, "off_policy_mask_threshold"),
-        (ENTROPY_BONUS, "entropy_coef"),
-    ],
-)
-def test_what_is_not_fused_runs_trl_and_says_so_once(trainers, inputs, options, reason):
+@pytest.mark.filterwarnings("error:rlfuse")
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("loss_type", ["grpo", "dapo", "cispo", "vespo"])
+def test_entropy_terms(trainers, inputs, loss_type, level):
+    corrected = {"use_vllm": True, "vllm_importance_sampling_mode": "token_mask", "beta": 0.1}
+    quantile = {"top_entropy_quantile": 0.8}
+    if loss_type == "vespo":  # Its terms are large, and would cancel to their rounding.
+        inputs = inputs | {"advantages": -inputs["advantages"].abs()}
+    for options in (ENTROPY_BONUS, quantile, ENTROPY_BONUS | quantile | corrected):
+        assert_agrees(trainers, inputs, **kind(loss_type, level), **options)
+
+
+@pytest.mark.filterwarnings("error:rlfuse")
+def test_an_fp32_head_on_a_half_precision_model(checkpoint, tmp_path, inputs):
+    """Rounding the head's input or weight would move the log-probs by about 1e-2."""
+    model = tiny_model(num_hidden_layers=0).bfloat16()
+    options = {"cast_lm_head_to_fp32": True, "bf16": True}
+    results = []
+    for cls in (GRPOTrainer, trl.GRPOTrainer):
+        trainer = make_trainer(cls, save_checkpoint(tmp_path, model), tmp_path, **options)
+        trainer.current_gradient_accumulation_steps = 2
+        with torch.no_grad():
+            trainer.model.lm_head.weight.mul_(1.001)
+        loss, metrics, found = run(trainer, inputs)
+        results.append([loss, metrics, found["lm_head.weight"], token_scores(trainer, inputs)[0]])
+    assert_same(*results)
+
+
+def test_an_objective_reads_the_entropy_the_reference_and_the_batch(trainers, masked):
+    """It is TRL's loss with a bonus, and the entropy is the whole vocabulary's."""
+    count, gaps = masked["tool_mask"].mul(masked["completion_mask"]).sum(), []
+    # TRL's bonus is a mean over the micro-batch's tokens, and its loss one over the generation's.
+    bonus = torch.full((8,), 0.2 * 101 / 3 / count)
+    batch = on_and_off_policy(masked)[1] | {"bonus": bonus, "untrimmed": torch.ones(8, 20)}
+
+    def objective(t):
+        gaps.append(t.ref_logprobs - masked["ref_per_token_logps"] * t.mask)
+        losses = -t.advantages * t.ratio * t.extra("untrimmed") - t.extra("bonus") * t.entropy
+        return losses, {"own": t.entropy}
+
+    ours = run(trainers[0], batch, beta=0.1, _objective=objective)
+    theirs = run(trainers[1], batch, beta=0.1, **ENTROPY_BONUS)
+    assert_same([ours[0], ours[1]["objective/own"]], [theirs[0], theirs[1]["entropy"]])
+    assert_same_gradients(ours[2], theirs[2])
+    assert not gaps[0].any()
+
+
+@pytest.mark.filterwarnings("error:rlfuse")
+def test_a_vision_model_gets_our_head_through_trls_forward(checkpoint, tmp_path, inputs):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision = CLIPVisionConfig(**sizes, num_attention_heads=2, image_size=4, patch_size=4)
+    config = LlavaConfig(
+        vision_config=vision,
+        text_config=tiny_model().config,
+        image_token_index=3,
+        vision_feature_layer=-1,
+    )
+    model = LlavaForConditionalGeneration(config)
+    batch = inputs | {"pixel_values": torch.randn(8, 3, 4, 4), "num_images": [1] * 8}
+    batch["prompt_ids"] = inputs["prompt_ids"].index_fill(1, torch.tensor(3), 3)
+    results = []
+    for cls in (GRPOTrainer, trl.GRPOTrainer):
+        trainer = make_trainer(cls, model, tmp_path, processing_class=tiny_tokenizer())
+        trainer.current_gradient_accumulation_steps = 2
+        with patch.object(
+            ChunkedLogProbFunction, "apply", wraps=ChunkedLogProbFunction.apply
+        ) as own:
+            results.append(run(trainer, batch))
+        assert own.called == (cls is trl.GRPOTrainer)
+    assert_same(results[0][:2], results[1][:2])
+    assert_same_gradients(results[0][2], results[1][2])
+
+
+def test_what_is_not_fused_runs_trl_and_says_so_once(trainers, inputs):
+    options, reason = {"off_policy_mask_threshold": 0.01}, "off_policy_mask_threshold"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
@@ -216,11 +285,9 @@ def test_a_target_outside_its_set_joins_it(trainers, masked):
     assert (theirs[2]["lm_head.weight"] - joined[2]["lm_head.weight"]).abs().max() > 1e-3
 
 
-@pytest.mark.filterwarnings("ignore:rlfuse can't fuse .*entropy")
 @pytest.mark.parametrize("options", [ENTROPY_BONUS, {"top_entropy_quantile": 0.55}], ids=str)
-def test_trls_loss_gets_the_whole_vocabularys_entropy(trainers, masked, options):
-    with patch.object(trainers[0], "_said", set()):
-        assert_agrees(trainers, masked, **options)
+def test_entropy_terms_get_the_whole_vocabularys_entropy(trainers, masked, options):
+    assert_agrees(trainers, masked, **options)
 
 
 @pytest.mark.parametrize("entropy", [False, True])
@@ -245,7 +312,6 @@ def sampling(checkpoint, tmp_path_factory):
     return trainer
 
 
-@pytest.mark.filterwarnings("ignore:rlfuse can't fuse entropy_coef")
 @pytest.mark.parametrize("path", ["inside the head", "after the head", "masked, with a bonus"])
 def test_sample_below_changes_only_the_gradient(trainers, sampling, inputs, masked, path):
     batch, options = {
@@ -263,9 +329,11 @@ def test_sample_below_changes_only_the_gradient(trainers, sampling, inputs, mask
     assert_sampled(draw, exact[2])
 
 
-def test_trls_own_head_says_that_sample_below_is_unused(trainers, sampling, inputs):
-    with pytest.warns(UserWarning, match="cast_lm_head_to_fp32.*sample_below is unused"):
-        assert_agrees([sampling, trainers[1]], inputs, cast_lm_head_to_fp32=True)
+def test_trls_own_head_runs_if_it_has_changed(trainers, sampling, inputs, monkeypatch):
+    forward = ChunkedLogProbFunction.forward
+    monkeypatch.setattr(ChunkedLogProbFunction, "forward", lambda *renamed: forward(*renamed))
+    with pytest.warns(UserWarning, match="forward takes .*own head runs.*sample_below is unused"):
+        assert_agrees([sampling, trainers[1]], inputs, _is_vlm=True)
 
 
 def test_a_bad_sample_below_is_refused_before_the_model_loads():
@@ -303,4 +371,4 @@ def test_a_moved_seam_names_the_supported_versions(monkeypatch):
         _host.check_trl()
     monkeypatch.setattr(trl.GRPOTrainer, "_compute_loss", lambda self, batch: None)
     with pytest.raises(ImportError, match=r"supports TRL 1\.20.* 9\.0\.0 .*_compute_loss takes"):
-        _host.check_trl()
+        from rlfuse.integrations.trl import GRPOTrainer  # noqa: F401

@@ -1,5 +1,6 @@
 """Small seeded TRL runs, alone and on two ranks."""
 
+import contextlib
 import copy
 import os
 
@@ -9,15 +10,30 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from datasets import Dataset
 from peft import get_peft_model
+from torch.distributed.fsdp import fully_shard
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 import rlfuse
 from rlfuse.integrations.trl import ADPOConfig, ADPOTrainer, GRPOTrainer
-from support.tiny_models import VOCAB, own_scores
+from rlfuse.models import causal_lm
+from support.tiny_models import VOCAB, grouped_batch, own_scores
 
 PROMPTS = ["1+1=", "What is 20+3?", "7*6", "Say a.", "abc", "12-4 is"]
-LEARNING_RATE = 0.05
+PLAIN_SGD = {
+    "use_cpu": True,
+    "bf16": False,
+    "report_to": "none",
+    "disable_tqdm": True,
+    "save_strategy": "no",
+    "logging_steps": 1,
+    "max_steps": 3,
+    "optim": "sgd",
+    "learning_rate": 0.05,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0.0,
+    "per_device_train_batch_size": 4,
+}
 
 
 def letters(completions, **_):
@@ -26,6 +42,17 @@ def letters(completions, **_):
 
 def digits(completions, **_):
     return [None if "a" in text else float(sum(map(str.isdigit, text))) for text in completions]
+
+
+def only_for(*prompts):
+    """A reward that gives no advantage to the answers to any other prompt."""
+    chosen = prompts
+
+    def reward(prompts, completion_ids, **_):
+        pairs = zip(prompts, completion_ids, strict=True)
+        return [sum(ids) / 100 * (prompt in chosen) for prompt, ids in pairs]
+
+    return reward
 
 
 def neighbours(token):
@@ -45,24 +72,11 @@ def with_sampling_mask(cls):
 
 
 def make_trainer(cls, checkpoint, folder, rewards=letters, masked=False, **options):
-    keywords = {
-        name: options.pop(name) for name in ("peft_config", "sample_below") & options.keys()
-    }
+    own = "peft_config", "sample_below", "objective", "processing_class"
+    keywords = {name: options.pop(name) for name in own & options.keys()}
     config = ADPOConfig if issubclass(cls, ADPOTrainer) else trl.GRPOConfig
     defaults = {
-        "use_cpu": True,
-        "bf16": False,
-        "report_to": "none",
-        "disable_tqdm": True,
-        "save_strategy": "no",
-        "logging_steps": 1,
-        "max_steps": 3,
-        "optim": "sgd",
-        "learning_rate": LEARNING_RATE,
-        "lr_scheduler_type": "constant",
-        "max_grad_norm": 0.0,
-        "activation_checkpointing": False,
-        "per_device_train_batch_size": 4,
+        **PLAIN_SGD,
         "per_device_eval_batch_size": 4,
         "gradient_accumulation_steps": 2,
         "num_generations": 4,
@@ -93,6 +107,30 @@ def assert_same_change(ours, theirs):
     largest = max(x.abs().max() for x in theirs.values())
     assert largest > 1e-3
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4 * largest)
+
+
+def assert_same_run(ours, theirs):
+    assert_same_change(ours[0], theirs[0])
+    torch.testing.assert_close(ours[1], theirs[1], rtol=1e-4, atol=1e-5)
+
+
+@contextlib.contextmanager
+def scored_tokens(model, with_gradient=False):
+    """How many tokens each pass computes, other than the sampler's."""
+    counts, sampling = [], [True]
+
+    def note_cache(_module, _args, keywords):
+        sampling[:] = [keywords.get("use_cache")]
+
+    def count(_module, args):
+        if not sampling[0] and (torch.is_grad_enabled() or not with_gradient):
+            counts.append(args[0].numel())
+
+    with (
+        causal_lm(model).base_model.register_forward_pre_hook(note_cache, with_kwargs=True),
+        model.get_input_embeddings().register_forward_pre_hook(count),
+    ):
+        yield counts
 
 
 class Recorder(TrainerCallback):
@@ -178,12 +216,31 @@ def check_adpo(checkpoint, folder, **options):
 
 
 def check_grpo(checkpoint, folder, subclass=lambda cls: cls, **options):
-    ours, theirs = (
-        train(make_trainer(subclass(cls), checkpoint, folder, **options))
-        for cls in (GRPOTrainer, trl.GRPOTrainer)
-    )
-    assert_same_change(ours[0], theirs[0])
-    torch.testing.assert_close(ours[1], theirs[1], rtol=1e-4, atol=1e-5)
+    """Returns the tokens of each of our passes that has a backward."""
+    trainer = make_trainer(subclass(GRPOTrainer), checkpoint, folder, **options)
+    with scored_tokens(trainer.model, with_gradient=True) as tokens:
+        ours = train(trainer)
+    theirs = train(make_trainer(subclass(trl.GRPOTrainer), checkpoint, folder, **options))
+    assert_same_run(ours, theirs)
+    return tokens
+
+
+def check_skipping_under_fsdp2(rank, checkpoint, folder):
+    """Rank 0 skips all its rows. accelerate has no FSDP on the CPU, so this shards by hand."""
+    ids, masks, _, advantages = grouped_batch(seed=rank)
+    inputs = {"advantages": rank * advantages[:, 0], "num_items_in_batch": torch.tensor(32)}
+    for name, x in {"ids": ids, "mask": masks["attention_mask"]}.items():
+        inputs[f"prompt_{name}"], inputs[f"completion_{name}"] = x[:, :9], x[:, 9:]
+    ours, theirs = (make_trainer(cls, checkpoint, folder) for cls in (GRPOTrainer, trl.GRPOTrainer))
+    for module in (*ours.model.model.layers, ours.model):
+        fully_shard(module, reshard_after_forward=True)
+    for trainer in (ours, theirs):
+        trainer.current_gradient_accumulation_steps = 1
+        trainer.compute_loss(trainer.model.train(), inputs).backward()
+    for sharded, plain in zip(ours.model.parameters(), theirs.model.parameters(), strict=True):
+        expected = theirs.accelerator.reduce(plain.grad, "mean")
+        torch.testing.assert_close(sharded.grad.full_tensor(), expected, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(ours._metrics, theirs._metrics, rtol=1e-4, atol=1e-5)
 
 
 def main(rank, folder, checkpoint):
@@ -191,5 +248,10 @@ def main(rank, folder, checkpoint):
     # Six rows a rank, so that one group lies across both.
     options = {"per_device_train_batch_size": 3, "ddp_backend": "gloo"}
     check_grpo(checkpoint, folder, beta=0.1, num_iterations=2, epsilon=0.02, **options)
+    # A rank has one group, so that it skips all its rows in some steps while the other doesn't.
+    skipping = {"rewards": only_for(*PROMPTS[:3]), "per_device_train_batch_size": 2}
+    tokens = check_grpo(checkpoint, folder, **options | skipping)
+    assert any((a == 1) != (b == 1) for a, b in zip(*gather_object([tokens]), strict=True))
     check_adpo(checkpoint, folder, anchor_update_mode="ema", ema_alpha=0.6, **options)
+    check_skipping_under_fsdp2(rank, checkpoint, folder)
     assert PartialState().num_processes == 2

@@ -214,9 +214,7 @@ class TreeHandle:
     def __init__(self, attention: TreeAttention) -> None:
         self._attention, self._key = attention, torch.zeros(1, dtype=torch.long, device="cpu")
         _trees[self._key.untyped_storage()] = attention
-        with torch.inference_mode(
-            False
-        ):  # An earlier call may yet be replayed with these.
+        with torch.inference_mode(False):  # An earlier call may yet be replayed with these.
             for number, module in enumerate(attention.modules):
                 vars(module)["_rlfuse_layer"] = torch.tensor([number], device="cpu")
 

@@ -27,7 +27,7 @@ from rlfuse.ops._objectives import (
     Objective,
     Reinforce,
 )
-from rlfuse.ops._policy_loss import policy_loss, token_kl, value_loss
+from rlfuse.ops._policy_loss import objective_code, policy_loss, token_kl, value_loss
 from rlfuse.ops._results import ImportanceWeights, Loss, TokenScores
 from rlfuse.ops._shaping import importance_weights, kl_penalized_rewards, masked_whiten
 from rlfuse.ops._token_logprobs import token_logprobs

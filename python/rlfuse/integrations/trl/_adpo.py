@@ -17,14 +17,10 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from rlfuse import ops
-from rlfuse.integrations.trl._batch import Completions
-from rlfuse.integrations.trl._grpo import (
-    SCORING,
-    GRPOTrainer,
-    head_obstacle,
-    is_overridden,
-    weighted_sum,
-)
+from rlfuse.integrations.trl import _obstacles
+from rlfuse.integrations.trl._batch import Completions, MicroBatches, live_tokens
+from rlfuse.integrations.trl._grpo import GRPOTrainer, weighted_sum
+from rlfuse.integrations.trl._host import SCORING
 from rlfuse.integrations.trl._metrics import RankMetrics
 from rlfuse.models import EMA_ALPHA, KL_THRESHOLD, Anchor, check_anchor
 from rlfuse.ops import ADPO
@@ -115,10 +111,12 @@ class ADPOTrainer(GRPOTrainer):
         args = ADPOConfig("ADPO") if args is None else args
         if not isinstance(args, ADPOConfig):
             raise TypeError(f"args must be an ADPOConfig, got {type(args).__name__}")
+        if options.get("objective") is not None:
+            raise ValueError("ADPO is its own objective: give objective to GRPOTrainer instead")
         super().__init__(model, reward_funcs, args, *rest, **options)
         self._refuse_obstacles({})
         for name, beneath in ((SCORING, False), ("_compute_loss", True)):
-            if is_overridden(self, name, beneath=beneath):
+            if _obstacles.override(self, name, beneath=beneath):
                 self._say_once(f"ADPO's loss is its own, and doesn't call the override of {name}")
         mode = args.anchor_update_mode
         if self.is_fsdp_enabled and mode != "on_policy":
@@ -152,16 +150,16 @@ class ADPOTrainer(GRPOTrainer):
     @torch.no_grad()
     def _find_gradient(self, micro_batches: list[dict[str, Any]]) -> float:
         """Give each micro-batch its advantages and its share of the loss. Return `anchor_kl`."""
-        batches = [Completions.from_inputs(inputs) for inputs in micro_batches]
+        masks = [live_tokens(inputs).float() for inputs in micro_batches]
         if self._anchor is not None:
             with self._anchor.in_place_of_policy():
-                anchor = self._score(batches)
-            policy = self._score(batches)
+                anchor = self._score(micro_batches)
+            policy = self._score(micro_batches)
         elif "old_per_token_logps" in micro_batches[0]:
             anchor = [inputs["old_per_token_logps"] for inputs in micro_batches]
-            policy = self._score(batches)
+            policy = self._score(micro_batches)
         else:  # The policy is its own anchor, so the log-probs' values don't matter.
-            anchor = policy = [batch.live.float() for batch in batches]
+            anchor = policy = masks
 
         gather = self.accelerator.gather
         advantages, out = ops.adpo_advantages(
@@ -169,39 +167,43 @@ class ADPOTrainer(GRPOTrainer):
             self._gather_tokens(anchor),
             gather(torch.cat([inputs["rewards"] for inputs in micro_batches])),
             gather(torch.cat([inputs["groups"] for inputs in micro_batches])),
-            self._gather_tokens([batch.live.float() for batch in batches]),
+            self._gather_tokens(masks),
             objective=self.args._objective(),
         )
-        shares = self._own_rows(advantages).split([len(batch.live) for batch in batches])
-        for inputs, batch, share in zip(micro_batches, batches, shares, strict=True):
-            inputs["advantages"] = share[:, : batch.live.shape[1]]
-            inputs["loss"] = out.loss / len(batches)
+        shares = self._own_rows(advantages).chunk(len(masks))
+        for inputs, mask, share in zip(micro_batches, masks, shares, strict=True):
+            inputs["advantages"] = share[:, : mask.shape[1]]
+            inputs["loss"] = out.loss / len(masks)
         values = torch.stack([out.metrics[name] for name in _METRICS]).tolist()
         metrics = {f"adpo/{name}": value for name, value in zip(_METRICS, values, strict=True)}
         self._record(metrics)
         return metrics["adpo/anchor_kl"]
 
     def _compute_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
-        batch = Completions.from_inputs(inputs)
-        with self.accelerator.autocast():
-            out = batch.policy_loss(
-                model,
-                None,
-                inputs["advantages"],
-                temperature=self.temperature,
-                sample_below=self._threshold(batch),
-                objective=ops.Reinforce(),
-                denominator=1 / self.accelerator.num_processes,  # ranks' gradients are averaged
-            )
-        assert out.entropy is not None
-        metrics = RankMetrics(batch.live)
-        metrics.mean("entropy", out.entropy)
-        self._record(metrics.read(self.accelerator))
+        batches = self._micro_batches_with(inputs)
+        rows = batches.next_part()
+        part = batches.inputs(rows)
+        out = Completions.from_inputs(part, self).policy_loss(
+            model,
+            None,
+            part["advantages"],
+            sample_below=self._threshold(part.get("sampling_mask")),
+            objective=ops.Reinforce(),
+            denominator=1 / self.accelerator.num_processes,  # ranks' gradients are averaged
+        )
+        batches.put(rows, out.logprobs, out.entropy)
+        for own, _, entropy in batches.results() if batches.is_done else ():
+            metrics = RankMetrics(live_tokens(own))
+            metrics.mean("entropy", entropy)
+            self._record(metrics.read(self.accelerator))
         return inputs["loss"] + (out.loss - out.loss.detach())
 
-    def _score(self, batches: list[Completions]) -> list[Tensor]:
-        with self.accelerator.autocast():
-            return [batch.score(self.model, self.temperature).logprobs for batch in batches]
+    def _score(self, micro_batches: list[dict[str, Any]]) -> list[Tensor]:
+        batches = MicroBatches(micro_batches)
+        for rows in batches.parts:
+            batch = Completions.from_inputs(batches.inputs(rows), self)
+            batches.put(rows, batch.score(self.model).logprobs)
+        return [logprobs for _, logprobs, _ in batches.results()]
 
     def _gather_tokens(self, parts: list[Tensor]) -> Tensor:
         width = max(part.shape[1] for part in parts)
@@ -209,7 +211,7 @@ class ADPOTrainer(GRPOTrainer):
         return self.accelerator.gather(self.accelerator.pad_across_processes(rows, dim=1))
 
     def _refuse_obstacles(self, inputs: dict[str, Any]) -> None:
-        if reason := head_obstacle(self, inputs):
+        if reason := _obstacles.to_forward(self, inputs):
             raise ValueError(f"ADPOTrainer needs rlfuse's head, which can't run with {reason}")
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlfuse import ops
 from rlfuse.integrations._loss_types import CLIPPED, LossType
 from rlfuse.integrations._masked import row_mean, row_sum
+from rlfuse.integrations.trl._batch import Inputs, live_tokens, row_advantages
 
 _MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 
@@ -67,7 +69,7 @@ def _averaged(sums: Tensor, counts: Tensor) -> Tensor:
 
 
 def sampler_ratio(
-    trainer: Any, old: Tensor, inputs: dict[str, Any], live: Tensor, metrics: RankMetrics
+    trainer: Any, old: Tensor, inputs: Inputs, metrics: RankMetrics | None = None
 ) -> Tensor:
     """Weights for the gap between vLLM's log-probs and the learner's, `[B, T]` or `[B, 1]`."""
     mode = trainer.vllm_importance_sampling_mode
@@ -76,12 +78,14 @@ def sampler_ratio(
     low, high = trainer.vllm_importance_sampling_clip_min, trainer.vllm_importance_sampling_clip_max
     low, high = 0.0 if low is None else low, math.inf if high is None else high
 
-    sampled = inputs["sampling_per_token_logps"]
+    sampled, live = inputs["sampling_per_token_logps"], live_tokens(inputs)
     known = live & ~sampled.isnan()
     gap = torch.where(known, old - sampled, 0)
     raw = (row_sum(gap, live) if mode.startswith("sequence") else gap).exp()
     outside = (raw < low) | (raw > high)
     weights = raw.clamp(low, high) if mode.endswith("truncate") else torch.where(outside, 0, raw)
+    if metrics is None:
+        return weights
 
     metrics.mean_of_ranks("sampling/sampling_logp_difference/mean", gap.abs(), known)
     metrics.extreme("sampling/sampling_logp_difference/max", gap.abs(), 1, known)
@@ -93,19 +97,27 @@ def sampler_ratio(
     return weights
 
 
-def add_objective_metrics(
-    metrics: RankMetrics,
-    kind: LossType,
-    log_ratio: Tensor,
-    advantages: Tensor,
-    live: Tensor,
-    correction: Tensor | None,
-) -> None:
+def loss_metrics(
+    trainer: Any, kind: LossType | None, inputs: Inputs, logprobs: Tensor, entropy: Tensor
+) -> RankMetrics:
+    """What TRL's loss logs for a micro-batch. `kind` is None for an objective that isn't TRL's."""
+    live, advantages = live_tokens(inputs), row_advantages(inputs)
+    metrics, old = RankMetrics(live), inputs.get("old_per_token_logps")
+    old = logprobs if old is None else old
+    log_ratio = logprobs - old
+    correction = sampler_ratio(trainer, old, inputs, metrics) if trainer._corrects_sampler else None
+    if trainer.beta:
+        kl = ops.token_kl(logprobs, inputs["ref_per_token_logps"], live)
+        weighted = trainer.args.use_bias_correction_kl
+        metrics.mean("kl", kl * log_ratio.clamp(-20, 20).exp() if weighted else kl)
+    metrics.mean("entropy", entropy)
+    if kind is None:
+        return metrics
+
     ratio = kind.ratio(log_ratio, live)
     if kind.name == "vespo":
-        metrics.mean(
-            "vespo/phi_seq_mean", kind.vespo_weight(log_ratio, advantages, live, correction)
-        )
+        weight = kind.vespo_weight(log_ratio, advantages, live, correction)
+        metrics.mean("vespo/phi_seq_mean", weight)
     elif kind.name == "cispo":
         metrics.mean("cispo_clip_ratio", kind.clipped(ratio, advantages)[1])
     elif kind.name in CLIPPED:
@@ -116,3 +128,4 @@ def add_objective_metrics(
         rows = live.any(1, keepdim=True) if low.shape[1] > 1 else None
         metrics.extreme("clip_ratio/low_min", row_mean(low, live), -1, rows)
         metrics.extreme("clip_ratio/high_max", row_mean(high, live), 1, rows)
+    return metrics
