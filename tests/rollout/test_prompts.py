@@ -23,6 +23,27 @@ def test_the_system_prompt_comes_first_and_the_rows_own_stays():
     assert sent(chat(("system", "own"), ("user", "q")), system_prompt="S") == "<s>S\n\nown|q|>"
 
 
+def test_a_prompt_is_templated_once_or_refused():
+    row = {"prompt": "<|im_start|>user\n2+2?<|im_end|>\n<|im_start|>assistant\n"}
+    own = tiny_tokenizer()
+    own.chat_template = (
+        "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n<|im_start|>assistant\n\n"
+    )
+    tasks = list(read_tasks([{"prompt": "2+2?"}, row]))
+    assert Prompter(own, DataSection()).texts(tasks) == [row["prompt"]] * 2
+    assert Prompter(tiny_tokenizer(chat=False), DataSection()).texts(tasks)[1] == row["prompt"]
+    assert sent({"prompt": "Is <|im_start|> one token?"}).startswith("<s>Is")
+    with pytest.raises(ValueError, match=r"row 1: .*chat template already"):
+        sent(row, own, system_prompt="S")
+    for text in (
+        "<s>[INST] 2+2? [/INST]",
+        "<start_of_turn>user\n2+2?<end_of_turn>\n<start_of_turn>model\n",
+        "Be brief.<\uff5cUser\uff5c>2+2?<\uff5cAssistant\uff5c><think>\n",
+    ):
+        with pytest.raises(ValueError, match="chat template already"):
+            sent({"prompt": text}, own)
+
+
 def test_the_template_replaces_the_last_user_message():
     row = {**chat(("user", "a"), ("assistant", "b"), ("user", "c")), "unit": "kg"}
     assert sent(row, prompt_template="{prompt} in {extra.unit}") == "<s>a|b|c in kg|>"

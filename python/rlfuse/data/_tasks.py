@@ -31,6 +31,15 @@ _CHOICE_KEYS = ("choices", "options", "answer_choices")
 _CHOICE_COLUMN = re.compile(r"(?:(?:option|choice)[ _]?)?([a-j])")
 _SOLVED = re.compile(r"\\boxed\{[^}]|#### *-?[\d.,]+\s*\Z")
 _LABELLED = re.compile(r"\(?[Aa][).:]")
+_TURN_TAG = re.compile(
+    r"<\|(?:im_start|start_header_id|header_start|start_of_role|start_of_turn_token|start)\|>"
+    r"|<[|\uff5c](?:user|assistant)[|\uff5c]>|<start_of_turn>|<\|turn>|\[/?INST\]",
+    re.IGNORECASE,
+)
+_OPENING_TAG = re.compile(r"<[|\uff5c]|<(?:s|bos|start_of_turn)>|\[(?:INST|gMASK|SYSTEM_PROMPT)\]")
+_OPEN_TURN = re.compile(
+    r"(?i:assistant|model)(?:[|\uff5c]>|(?<=>assistant)|(?<=>model))(?:\s*<\S+>)*\Z"
+)
 _CALC_X_THOUSANDS = re.compile(r"(?<=\d)_(?=\d{3})")
 
 
@@ -253,6 +262,14 @@ def prompt_messages(
         else:
             messages.insert(0, {"role": "system", "content": system_prompt})
     return messages
+
+
+def turn_tags(task: Task) -> set[str]:
+    """Return the tags of a chat template that the prompt has been through already, if any."""
+    text = str(task.prompt[-1]["content"]).strip() if task.prompt else ""
+    # A question about such tags has them in its middle.
+    has_frame = _OPENING_TAG.match(text) or _OPEN_TURN.search(text[-80:])
+    return set(_TURN_TAG.findall(text)) if has_frame else set()
 
 
 def _fill(template: str, prompt: str, task: Task) -> str:

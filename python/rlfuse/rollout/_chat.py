@@ -12,7 +12,7 @@ from itertools import takewhile
 from typing import Any
 
 from rlfuse.config import DataSection
-from rlfuse.data import Task, prompt_messages
+from rlfuse.data import Task, prompt_messages, turn_tags
 
 Message = Mapping[str, Any]
 
@@ -53,6 +53,11 @@ class Prompter:
 
     def messages(self, task: Task) -> list[dict[str, Any]]:
         """With the system prompt and the prompt template applied."""
+        if self.chat and (tags := turn_tags(task)):
+            raise ValueError(
+                f"{task.origin}: the prompt has been through a chat template already ({min(tags)}), "
+                "and the model's would wrap it again; give it as plain text or as messages"
+            )
         return prompt_messages(task, self._config.system_prompt, self._config.prompt_template)
 
     def encode(self, task: Task) -> list[int]:
@@ -64,6 +69,10 @@ class Prompter:
 
         if self.chat is None:
             return [self._plain(task) for task in tasks]
+        if len(tasks) > 1 and any(map(turn_tags, tasks)):
+            return [self.texts([task])[0] for task in tasks]
+        if tasks and self._is_finished(tasks[0]):
+            return [str(tasks[0].prompt[0]["content"])]
         chats = [self.chat.in_parts(self.messages(task)) for task in tasks]
         try:
             texts: list[str] = self._tokenizer.apply_chat_template(
@@ -81,6 +90,14 @@ class Prompter:
         """Encode what `texts` returned. A chat template writes its own special tokens."""
         encoded = self._tokenizer(list(texts), add_special_tokens=not self.chat, verbose=False)
         return [list(ids) for ids in encoded["input_ids"]]
+
+    def _is_finished(self, task: Task) -> bool:
+        """Whether the model's own template wrote the prompt, and nothing is to be added to it."""
+        if not (tags := turn_tags(task)) or len(task.prompt) > 1:
+            return False
+        (own,) = self.texts([Task(prompt=(_QUESTION,))])
+        adds = self._config.system_prompt or self._config.prompt_template
+        return not adds and all(tag in own for tag in tags)
 
     def _plain(self, task: Task) -> str:
         messages = self.messages(task)
