@@ -20,7 +20,9 @@ from rlfuse.ops import OBJECTIVES
 
 LISTED = Path(__file__).with_name("public_surface.txt")
 PACKAGE = Path(__file__).parents[1] / "python"
-FROM_FACTORIES = ("rlfuse.control.Policy", "rlfuse.control.Trainer")
+FROM_FACTORIES = [
+    f"rlfuse.control.{name}" for name in ("EnhancedTrainer", "Policy", "RLAlgorithm", "Trainer")
+]
 
 
 def modules():

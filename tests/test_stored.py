@@ -52,6 +52,12 @@ def test_a_run_from_before_sampled_gradients_stays_exact(monkeypatch):
         train_in_folder(settings | {"train.sample_below": 0.5})
 
 
+def test_a_run_resumes_with_the_keys_of_verl_that_it_ignored():
+    theirs = {"data.shuffle": False, "critic.ppo_epochs": 3, "critic.model.path": "./start"}
+    train_in_folder({**read_settings("ppo/config.yaml"), "run.dir": "ppo", **theirs})
+    assert len(metrics_of(Path("ppo"))) == 3
+
+
 def test_a_policy_and_a_trainer_act_as_they_did():
     expected = json.loads(Path("expected.json").read_text())
     action = load_policy("policy").act([1.0, 0.0, 0.5])

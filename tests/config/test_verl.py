@@ -34,6 +34,14 @@ SAME = {
     "algorithm.norm_adv_by_std_in_grpo=False @actor.loss_agg_mode=seq-mean-token-sum-norm": (
         "algorithm.advantage=dr_grpo algorithm.reduction=seq-mean-token-sum-norm"
     ),
+    "algorithm.adv_estimator=gae critic.model.path=1.50 critic.ppo_epochs=3 data.shuffle=False": (
+        "algorithm.name=ppo algorithm.critic_path=1.50 algorithm.critic_epochs=3 data.shuffle=false"
+    ),
+    "algorithm.adv_estimator=gae critic.model.path=a @model.path=a": (
+        "algorithm.name=ppo model.path=a"
+    ),
+    "custom_reward_function.path=verl/trainer/adpo/reward.py "
+    "custom_reward_function.name=good_accuracy": "reward.name=good_accuracy",
     "algorithm.epsilon=0.1": "algorithm.clip_low=0.1 algorithm.clip_high=0.1",
     "@actor.clip_ratio_high=0.3 @actor.clip_ratio=0.1 @actor.clip_ratio_c=10": (
         "algorithm.clip_low=0.1 algorithm.clip_high=0.3 algorithm.dual_clip=10"

@@ -1,8 +1,10 @@
+import math
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlfuse.rewards import calc_x, exact, format, gsm8k, numeric
+from rlfuse.rewards import bleu, calc_x, exact, format, gsm8k, numeric
 
 
 @pytest.mark.parametrize(
@@ -88,3 +90,15 @@ def test_format_with_a_pattern():
     assert [format("", text, pattern=r"a.*#### \d+$") for text in ("a\n#### 4", "a 4")] == [1, 0]
     with pytest.raises(ValueError, match="pattern must be"):
         format("", "", pattern="(")
+
+
+def test_bleu():
+    gold = "the cat sat on the red mat"
+    assert bleu("", f"<think>A dog?</think><answer>{gold}</answer>", gold) == 1
+    assert bleu("", "the cat sat on the", gold) == pytest.approx(math.exp(1 - 7 / 5))
+    precisions = 6 / 7 * 5 / 6 * 4 / 5 * 3 / 4
+    assert bleu("", "the cat sat on the red rug", gold) == pytest.approx(precisions**0.25)
+    assert bleu("", f"<think>{gold}", gold) == bleu("", "no", gold) == 0
+    assert bleu("", "Paris", ["Lutetia", "Paris"]) == bleu("", "a b", "ab", tokenize="char") == 1
+    with pytest.raises(ValueError, match="tokenize must be"):
+        bleu("", "a", "a", tokenize="spm")

@@ -43,6 +43,7 @@ def test_a_wrong_answer_pays_for_its_repetition():
     assert good_accuracy("", text, "1") == pytest.approx(0.1 * -0.5 * 3 / 7)
     options = {"penalty_scale": 1, "max_penalty": -2, "ngram_size": 1}
     assert good_accuracy("", text, "1", **options) == pytest.approx(-2 * 6 / 10)
+    assert good_accuracy("", text, "1", penalty_scale_factor=1) == pytest.approx(-0.5 * 3 / 7)
     assert good_accuracy("", "a a a", "1") == 0
     assert good_accuracy("", f"{text} so 1", "1") == 1
 

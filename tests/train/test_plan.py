@@ -46,6 +46,13 @@ def test_each_epoch_takes_every_task_once_in_a_new_order():
     assert answers[:10] != answers[10:]
 
 
+def test_without_shuffling_each_epoch_has_the_files_order():
+    rollout, tasks = Rollout(), plan(shuffle=False)
+    for _ in range(3):
+        tasks.collect(rollout)
+    assert [request.task for request in rollout.requests] == [*TASKS, *TASKS[:2]]
+
+
 def test_the_seed_decides_everything_and_no_two_groups_share_random_numbers():
     validation = Rollout()
     plan().validate(validation, samples=2)

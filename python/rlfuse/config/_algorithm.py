@@ -149,6 +149,12 @@ class AlgorithmSection:
     gamma: float = key(1.0, "GAE's discount per sampled token", FRACTION)
     lam: float = key(1.0, "GAE's lambda", FRACTION)
     whiten_advantages: bool = key(True, "give GAE's advantages mean 0 and variance 1 in a step")
+    critic_path: str | None = key(
+        None, "the model whose body the critic starts from", GIVEN, shown="`model.path`"
+    )
+    critic_epochs: int | None = key(
+        None, "the critic's passes over a step's answers", at_least(1), shown="`algorithm.epochs`"
+    )
     value_clip: float = key(0.2, "how far a value may move in a step", _BOUND)
     critic_lr: float | None = key(
         None, "the critic's learning rate", POSITIVE, shown="`train.lr`", free=True
@@ -250,7 +256,14 @@ class AlgorithmSection:
         if not is_spec(self.objective or ""):
             refuse(self, ["keep_reference"], "needs algorithm.objective=file.py:name")
         if self.advantage != "gae":
-            critics = ("gamma", "lam", "whiten_advantages", "value_clip", "critic_lr")
+            critics: tuple[str, ...] = (
+                "gamma",
+                "lam",
+                "whiten_advantages",
+                "value_clip",
+                "critic_lr",
+            )
+            critics += ("critic_path", "critic_epochs")
             refuse(self, critics, "needs a critic: algorithm.name=ppo or algorithm.advantage=gae")
         if not self.kl_coef:
             refuse(self, ("kl_estimator", "kl_in_reward"), "needs algorithm.kl_coef above 0")

@@ -32,7 +32,7 @@ def given(value: _T | None) -> _T:
 
 
 def _own(
-    names: tuple[str, ...], default: Any, meaning: str, allowed: Range, shown: str = ""
+    names: tuple[str, ...], default: Any, meaning: str, allowed: Range | None, shown: str = ""
 ) -> Any:
     """A key of some algorithms only."""
     declared = key(None, f"{', '.join(names)}: {meaning}", allowed, shown=shown or str(default))
@@ -79,6 +79,27 @@ class GymAlgorithmSection:
     clip: float | None = _own(ON_POLICY, 0.2, "how far the ratio may move from 1", POSITIVE)
     entropy_coef: float | None = _own(ON_POLICY, 0.0, "the entropy bonus", at_least(0))
     epochs: int | None = _own(ON_POLICY, 10, "passes over a step's experience", at_least(1))
+    target_kl: float | None = _own(
+        ON_POLICY,
+        None,
+        "a step's updates end once the policy has moved this far",
+        POSITIVE,
+        "no limit",
+    )
+    value_loss_coef: float | None = _own(
+        ON_POLICY,
+        None,
+        "scales the critic's loss; its own Adam undoes most of that, so see `train.critic_lr`",
+        at_least(0),
+        "1",
+    )
+    group_size: int | None = _own(
+        ("robust_grpo",),
+        None,
+        "the steps that a variant needs in an update to count as the worst",
+        at_least(1),
+        "1",
+    )
     robustness_coef: float | None = _own(
         ("robust_grpo",), 0.1, "the extra weight of the variant with the lowest return", at_least(0)
     )
@@ -98,6 +119,10 @@ class GymAlgorithmSection:
         SHARE,
     )
     alpha: float | None = _own(("sac",), 1.0, "the temperature at the start", POSITIVE)
+    auto_alpha_tuning: bool | None = _own(("sac",), None, "false keeps `alpha` fixed", None, "true")
+    target_update_freq: int | None = _own(
+        ("sac",), None, "updates between moves of the target networks", at_least(1), "1"
+    )
     target_entropy: float | None = _own(
         ("sac",),
         None,
@@ -128,6 +153,8 @@ class GymAlgorithmSection:
                 setattr(self, one.name, default if self.name in names else None)
             elif self.name not in names:
                 raise ValueError(f"{one.name} is for {' and '.join(names)}, not {self.name}")
+        if self.auto_alpha_tuning is False and self.target_entropy is not None:
+            raise ValueError("target_entropy does nothing with algorithm.auto_alpha_tuning=false")
 
 
 @dataclass

@@ -142,6 +142,7 @@ class DataSection:
         at_least(1),
         shown="all of `data.val`, or a quarter of `data.train` up to 32",
     )
+    shuffle: bool = key(True, "each epoch takes the training tasks in a new order, not the file's")
     prompt_key: str | None = key(
         None, "the prompt's column; `a.b` looks inside `a`", shown="found by name"
     )

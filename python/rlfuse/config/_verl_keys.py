@@ -3,8 +3,10 @@
 `*` matches anything, and a key takes the first entry of `TABLE` that matches it.
 """
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 from rlfuse.config._algorithm import ALGORITHMS, AlgorithmSection, option_defaults
@@ -156,19 +158,35 @@ def _files(target: str) -> Alias:
     return Alias(target, convert, note="a list is joined by commas", kind=list[str])
 
 
+def _reward_spec(path: Any, name: Any) -> Mapping[str, Any]:
+    """The ADPO fork's own reward is built in, for where its file can't be imported."""
+    is_forks = str(path).endswith(_ADPO_REWARDS) and name == "good_accuracy"
+    if is_forks and not (os.path.isfile(path) and find_spec("verl")):
+        return {"reward.name": name}
+    return {"reward.name": f"{path}:{name}"}
+
+
 def _reward_file(prefix: str) -> Convert:
-    return lambda path, given: {
-        "reward.name": f"{path}:{given.get(f'{prefix}.name', 'compute_score')}"
-    }
+    return lambda path, given: _reward_spec(path, given.get(f"{prefix}.name", "compute_score"))
 
 
 def _reward_name(prefix: str) -> Convert:
     def convert(name: Any, given: Given) -> Mapping[str, Any]:
         if path := given.get(f"{prefix}.path"):
-            return {"reward.name": f"{path}:{name}"}
+            return _reward_spec(path, name)
         return {} if name == "compute_score" else {"reward.name": name}
 
     return convert
+
+
+def _of_critic(target: str, policys: str) -> Alias:
+    """The policy's own value, or a reference to it, is the default."""
+
+    def convert(value: Any, given: Given) -> Mapping[str, Any]:
+        is_same = str(value) == str(given.get(policys)) or str(value).startswith("${")
+        return {} if is_same else {target: value}
+
+    return Alias(target, convert, need=CRITIC)
 
 
 def _score_function(name: Any, given: Given) -> Mapping[str, Any]:
@@ -214,6 +232,7 @@ def _loggers(value: Any, _: Given) -> Mapping[str, Any]:
     return {f"log.{name}": name in names for name in ("tensorboard", "wandb")}
 
 
+_ADPO_REWARDS = "verl/trainer/adpo/reward.py"
 _CAP = Fallback(2.0, even_ours=True)  # verl's default
 _ESTIMATORS = {
     **_same(*ALGORITHMS),
@@ -325,6 +344,8 @@ HONOURED: dict[str, Rule] = {
     "data.apply_chat_template_kwargs.*": Alias("data.chat_template_kwargs.*"),
     "data.seed": Alias("run.seed"),
     f"{MODEL}.path": Alias("model.path"),
+    "critic.model.path": _of_critic("algorithm.critic_path", "model.path"),
+    "critic.ppo_epochs": _of_critic("algorithm.critic_epochs", "algorithm.epochs"),
     f"{MODEL}.enable_gradient_checkpointing": Alias("model.gradient_checkpointing"),
     f"{MODEL}.override_config.attn_implementation": Alias("model.attention"),
     f"{MODEL}.lora_rank": Alias("model.lora_rank"),
@@ -430,7 +451,7 @@ REFUSED: dict[str, Rule] = {
 _SPEED = Ignored("it tunes verl's own engines")
 _OFF = Ignored("it belongs to a feature that is off")
 _MICRO = Ignored("`train.micro_batch_tokens` sizes every pass")
-_ORDER = Ignored("tasks are shuffled every epoch, and `run.seed` decides all that is random")
+_ORDER = Ignored("`data.shuffle` orders the tasks, and `run.seed` decides all that is random")
 IGNORED: dict[str, Rule] = {
     **_each("", "defaults hydra.* *._target_", Ignored("Hydra's files and classes aren't read")),
     **_each(
@@ -446,8 +467,7 @@ IGNORED: dict[str, Rule] = {
     ),
     **_each(
         "",
-        f"data.shuffle data.validation_shuffle {ACTOR}.shuffle {ACTOR}.data_loader_seed "
-        f"{ROLLOUT}.seed",
+        f"data.validation_shuffle {ACTOR}.shuffle {ACTOR}.data_loader_seed {ROLLOUT}.seed",
         _ORDER,
     ),
     **_each(
@@ -468,7 +488,7 @@ IGNORED: dict[str, Rule] = {
         Ignored("learners always leave a shared GPU to the samplers; see `model.offload`"),
     ),
     "*.trust_remote_code": Ignored("a checkpoint's own code is never run"),
-    "critic.*": Ignored("the critic starts from `model.path`, and trains as the policy does"),
+    "critic.*": Ignored("in all else the critic trains as the policy does"),
     f"{ALL}.ref.*": Ignored("the learners score the reference themselves"),
     **_each(
         "algorithm.filter_groups",

@@ -5,6 +5,13 @@ from importlib.util import find_spec
 if find_spec("gymnasium") is None:
     raise ImportError("control needs gymnasium: install rlfuse[control]")
 
+from rlfuse.control._enhanced import (
+    EnhancedTrainer,
+    RLAlgorithm,
+    create_enhanced_grpo_trainer,
+    create_enhanced_ppo_trainer,
+    create_optimized_rl_trainer,
+)
 from rlfuse.control._job import control_job
 from rlfuse.control._networks import Policy, load_policy
 from rlfuse.control._trainer import (
@@ -16,9 +23,14 @@ from rlfuse.control._trainer import (
 )
 
 __all__ = [
+    "EnhancedTrainer",
     "Policy",
+    "RLAlgorithm",
     "Trainer",
+    "create_enhanced_grpo_trainer",
+    "create_enhanced_ppo_trainer",
     "create_grpo_trainer",
+    "create_optimized_rl_trainer",
     "create_ppo_trainer",
     "create_sac_trainer",
     "create_td3_trainer",

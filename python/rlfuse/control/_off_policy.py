@@ -192,9 +192,11 @@ class SacLearner(OffPolicyLearner):
         self._fit_policy(values.sub(logprobs, alpha=alpha), means)
 
         entropy = -logprobs.detach().mean(0, keepdim=True)
-        # The slope, in ln alpha, of ln alpha (entropy - target).
-        self._optimizers["alpha"].apply([entropy - self._target_entropy])
-        self._update_target_critics()
+        if self._algorithm.auto_alpha_tuning is not False:
+            # The slope, in ln alpha, of ln alpha (entropy - target).
+            self._optimizers["alpha"].apply([entropy - self._target_entropy])
+        if self._updates % (self._algorithm.target_update_freq or 1) == 0:
+            self._update_target_critics()
         means.add(alpha=alpha, entropy=entropy)
 
     def _draw(self, states: Tensor) -> tuple[Tensor, Tensor]:

@@ -57,7 +57,9 @@ class PpoLearner(ControlLearner):
             order = torch.randperm(count, generator=self._generator)
             for rows in order.tensor_split(math.ceil(count / self._batch_size)):
                 part = _PpoBatch(*(x.index_select(0, rows) for x in batch))
-                self._learn(steps.states[rows.numpy()], part, means)
+                drift = self._learn(steps.states[rows.numpy()], part, means)
+                if drift > (self._algorithm.target_kl or math.inf):
+                    return means.update({})
         return means.update({})
 
     @torch.no_grad()
@@ -77,7 +79,8 @@ class PpoLearner(ControlLearner):
         logprobs, _ = self.actor.evaluate(steps.states, actions)
         return _PpoBatch(features, actions, logprobs, advantages, returns, weights)
 
-    def _learn(self, states: np.ndarray, part: _PpoBatch, means: UpdateMeans) -> None:
+    def _learn(self, states: np.ndarray, part: _PpoBatch, means: UpdateMeans) -> float:
+        """Return the KL from the old policy, as it was before this update."""
         logprobs, entropy = self.actor.evaluate(states, part.actions)
         policy = rlfuse.policy_loss(
             logprobs,
@@ -89,16 +92,19 @@ class PpoLearner(ControlLearner):
         loss = policy.loss
         if self._algorithm.entropy_coef:
             loss = loss + self._algorithm.entropy_coef * ascent_loss(entropy)
-        critic = rlfuse.value_loss(self._critic(part.features).view(-1), part.returns)
+        critic = rlfuse.value_loss(self._critic(part.features).view(-1), part.returns).loss
+        if self._algorithm.value_loss_coef is not None:
+            critic = self._algorithm.value_loss_coef * critic
         means.add(
             policy_norm=self._policy_optimizer.step(loss),
-            critic_norm=self._critic_optimizer.step(critic.loss),
+            critic_norm=self._critic_optimizer.step(critic),
             policy_loss=loss,
-            critic_loss=critic.loss,
+            critic_loss=critic,
             entropy=entropy.detach().mean(),
             approx_kl=policy.metrics["approx_kl"],
             clip_fraction=policy.metrics["clip_fraction"],
         )
+        return float(policy.metrics["approx_kl"])
 
     def _row_weights(self, experience: Sequence[Experience]) -> Tensor:
         sizes = torch.tensor([len(one.transitions.rewards) for one in experience])
@@ -107,8 +113,11 @@ class PpoLearner(ControlLearner):
         by_group = self._group_rewards(experience)
         numbers = {group: number for number, group in enumerate(by_group)}
         groups = torch.tensor([numbers[one.group] for one in experience]).repeat_interleave(sizes)
+        is_small = torch.bincount(groups, minlength=len(numbers)) < (
+            self._algorithm.group_size or 1
+        )
         return rlfuse.robust_weights(
-            torch.tensor(list(by_group.values()))[groups],
+            torch.tensor(list(by_group.values())).masked_fill(is_small, math.nan)[groups],
             groups,
             robustness_coef=self._algorithm.robustness_coef,
         )

@@ -2,6 +2,7 @@
 
 import os
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral
 from pathlib import Path
@@ -39,6 +40,15 @@ _KEYS = {
     "hidden": "model.hidden",
     "seed": "run.seed",
 }
+_ALIASES = {  # SandGraphX's names
+    "learning_rate": "lr",
+    "gae_lambda": "lam",
+    "clip_ratio": "clip",
+    "ppo_epochs": "epochs",
+    "policy_noise": "target_noise",
+    "noise_clip": "target_noise_clip",
+    "policy_freq": "policy_delay",
+}
 _LANGUAGE_OPTIONS = ("model", "tokenizer", "instruction")
 _LANGUAGE_DEFAULTS = {"lr": 1e-5, "batch_size": 8, "epochs": 2}
 _RECENT = 100  # episodes in a mean return
@@ -55,7 +65,7 @@ class Trainer:
         self._buffers: dict[GroupId, _GroupBuffer] = {}
         self._recent: deque[float] = deque(maxlen=_RECENT)
         self._counts = {"experiences": 0, "episodes": 0, "updates": 0}
-        self._last_update: dict[str, float] = {}
+        self._last_update: dict[str, Any] = {}
 
     def act(self, state: Any, *, greedy: bool = False) -> Any:
         """Return an action as the environment takes it. It explores unless `greedy`."""
@@ -98,17 +108,25 @@ class Trainer:
             self._counts["episodes"] += 1
             self._recent.append(buffer.recent[-1])
 
-    def update_policy(self) -> dict[str, float]:
-        """Learn from the steps added since the last call, and return that update's metrics."""
+    def update_policy(self) -> dict[str, Any]:
+        """Learn from the steps added since the last call, and return that update's metrics.
+
+        `status` is "updated", or "insufficient_data" if there was too little to learn from.
+        """
         found = (buffer.experience(group) for group, buffer in self._buffers.items())
-        if not (experience := [one for one in found if one]):
-            return {"loss": 0.0, "grad_norm": 0.0, "updates": 0}
-        update = self._learner.update(experience)
-        for buffer in self._buffers.values():
-            buffer.forget_experience()
-        self._counts["updates"] += int(update.metrics["updates"])
-        self._last_update = {"loss": update.loss, "grad_norm": update.grad_norm, **update.metrics}
-        return dict(self._last_update)
+        result: dict[str, Any] = {"loss": 0.0, "grad_norm": 0.0, "updates": 0}
+        if experience := [one for one in found if one]:
+            update = self._learner.update(experience)
+            for buffer in self._buffers.values():
+                buffer.forget_experience()
+            self._counts["updates"] += int(update.metrics["updates"])
+            result = {"loss": update.loss, "grad_norm": update.grad_norm, **update.metrics}
+        result["status"] = "updated" if result["updates"] else "insufficient_data"
+        if self._algorithm.name == "td3":
+            result["policy_updated"] = "policy_loss" in result
+        if experience:
+            self._last_update = dict(result)
+        return result
 
     def get_training_stats(self) -> dict[str, Any]:
         """Totals so far, mean returns of the last 100 episodes, and the last update's metrics."""
@@ -127,7 +145,18 @@ class Trainer:
         """Write all that later actions and updates depend on to one file, whole or not at all."""
         path = Path(path).expanduser()
         path.parent.mkdir(parents=True, exist_ok=True)
-        state = {
+        write_state(path, self._state())
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Go on from a saved trainer with the same spaces and networks. Options stay this one's."""
+        state = read_state(Path(path).expanduser())
+        if state.get("trainer") != self._kind():
+            found = f"a {state['trainer']} trainer" if "trainer" in state else "no saved trainer"
+            raise ValueError(f"{path} holds {found}, but this is a {self._kind()} trainer")
+        self._restore(state)
+
+    def _state(self) -> State:
+        return {
             "trainer": self._kind(),
             "learner": self._learner.state_dict(),
             "rng": self._rng.bit_generator.state,
@@ -136,14 +165,8 @@ class Trainer:
             "counts": self._counts,
             "last_update": self._last_update,
         }
-        write_state(path, state)
 
-    def load(self, path: str | os.PathLike[str]) -> None:
-        """Go on from a saved trainer with the same spaces and networks. Options stay this one's."""
-        state = read_state(Path(path).expanduser())
-        if state.get("trainer") != self._kind():
-            found = f"a {state['trainer']} trainer" if "trainer" in state else "no saved trainer"
-            raise ValueError(f"{path} holds {found}, but this is a {self._kind()} trainer")
+    def _restore(self, state: State) -> None:
         self._learner.load_state_dict(state["learner"])
         self._rng.bit_generator.state = state["rng"]
         self._buffers = {group: _GroupBuffer.from_state(one) for group, one in state["streams"]}
@@ -167,8 +190,7 @@ def create_ppo_trainer(
     With `model` (a hub name, a folder, or a loaded model and its `tokenizer`) the policy is that
     language model. It reads `instruction` and the state, and needs no `observation_space`.
     """
-    name = "ppo" if options.get("robustness_coef") is None else "robust_grpo"
-    return _create(name, observation_space, action_space, options)
+    return Trainer(*make_parts(ppo_name(options), observation_space, action_space, options))
 
 
 def create_grpo_trainer(
@@ -179,29 +201,37 @@ def create_grpo_trainer(
     It is PPO with `robustness_coef` more weight on the `group_id` with the lowest return. The
     arguments are those of `create_ppo_trainer`.
     """
-    return _create("robust_grpo", observation_space, action_space, options)
+    return Trainer(*make_parts("robust_grpo", observation_space, action_space, options))
 
 
 def create_sac_trainer(observation_space: Any, action_space: Any, **options: Any) -> Trainer:
     """SAC, for a bounded Box of actions. The arguments are `create_ppo_trainer`'s, less `model`."""
-    return _create("sac", observation_space, action_space, options)
+    return Trainer(*make_parts("sac", observation_space, action_space, options))
 
 
 def create_td3_trainer(observation_space: Any, action_space: Any, **options: Any) -> Trainer:
     """TD3, for a bounded Box of actions. The arguments are `create_ppo_trainer`'s, less `model`."""
-    return _create("td3", observation_space, action_space, options)
+    return Trainer(*make_parts("td3", observation_space, action_space, options))
 
 
-def _create(name: str, states: Any, actions: Any, options: dict[str, Any]) -> Trainer:
+def ppo_name(options: Mapping[str, Any]) -> str:
+    return "ppo" if options.get("robustness_coef") is None else "robust_grpo"
+
+
+def make_parts(
+    name: str, states: Any, actions: Any, options: dict[str, Any]
+) -> tuple[GymConfig, ControlLearner]:
+    for alias in _ALIASES.keys() & options.keys():
+        if _ALIASES[alias] in options:
+            raise TypeError(f"{alias} is another name for {_ALIASES[alias]}; give one of them")
+        options[_ALIASES[alias]] = options.pop(alias)
     model, tokenizer, instruction = (options.pop(key, None) for key in _LANGUAGE_OPTIONS)
     actions = read_actions(actions)
     if model is None:
         if tokenizer is not None or instruction is not None:
             raise ValueError("tokenizer and instruction are for a language model: give model too")
         config = _config(name, options)
-        return Trainer(
-            config, make_learner(config, policy_spec(config, read_states(states), actions))
-        )
+        return config, make_learner(config, policy_spec(config, read_states(states), actions))
 
     if name in OFF_POLICY:
         raise ValueError(f"model is for PPO and GRPO: {name} needs continuous actions")
@@ -214,12 +244,12 @@ def _create(name: str, states: Any, actions: Any, options: dict[str, Any]) -> Tr
     actor = LanguageActor(config, states, actions, model, tokenizer, instruction)
     learner = PpoLearner(config, actor, torch.Generator().manual_seed(config.run.seed))
     learner.threads = options.get("threads")  # the config's default suits a small network
-    return Trainer(config, learner)
+    return config, learner
 
 
 def _config(name: str, options: dict[str, Any]) -> GymConfig:
     if unknown := [option for option in options if option not in _KEYS]:
-        known = ", ".join([*_KEYS, *_LANGUAGE_OPTIONS])
+        known = ", ".join([*_KEYS, *_ALIASES, *_LANGUAGE_OPTIONS])
         raise TypeError(f"unknown option {unknown[0]}; the options are {known}")
     settings = {_KEYS[option]: np.asarray(value).tolist() for option, value in options.items()}
     # The id only selects the schema.

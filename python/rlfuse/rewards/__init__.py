@@ -6,6 +6,7 @@ Every helper process imports this package, so it imports neither the config nor 
 from rlfuse.rewards._answers import ReplyParts, with_reply
 from rlfuse.rewards._builtin import (
     DEFAULT_REWARDS,
+    bleu,
     calc_x,
     equivalent,
     exact,
@@ -29,6 +30,7 @@ from rlfuse.rewards._maths import as_a_reply
 from rlfuse.rewards._numbers import parse_number
 
 __all__ = [
+    "bleu",
     "calc_x",
     "equivalent",
     "exact",

@@ -1,4 +1,4 @@
-"""The built-in rewards. Each gives 1 for a right answer, and all but one give 0 for any other.
+"""The built-in rewards. Each gives 1 for a right answer, and most give 0 for any other.
 
 Only `format` looks at a reply's reasoning.
 """
@@ -24,6 +24,7 @@ from rlfuse.rewards._maths import (
 from rlfuse.rewards._numbers import lone_term, marked_term, parse_number, terms, unwrap_text
 
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
+_TOKENIZERS = ("13a", "intl", "zh", "char", "none")  # sacrebleu's others need more, or a download
 _OPTION = re.compile(r"\(?([A-Ea-e])(?:[).:].*)?", re.DOTALL)
 
 
@@ -86,6 +87,27 @@ def calc_x(data_source: str, solution_str: str, ground_truth: str, extra_info: A
     return float(given.casefold() == gold.casefold())
 
 
+def bleu(
+    data_source: str,
+    solution_str: str,
+    ground_truth: Any,
+    extra_info: Any = None,
+    *,
+    tokenize: str = "13a",
+) -> float:
+    """sacrebleu's sentence BLEU of the answer, from 0 to 1, against one reference or a list."""
+    if tokenize not in _TOKENIZERS:
+        raise ValueError(f"tokenize must be {', '.join(_TOKENIZERS)}, got {tokenize!r}")
+    try:
+        from sacrebleu import sentence_bleu
+    except ImportError as error:
+        raise ImportError("reward bleu needs sacrebleu: install rlfuse[train]") from error
+    golds = ground_truth if isinstance(ground_truth, list) and ground_truth else [ground_truth]
+    answer = unicodedata.normalize("NFC", answer_text(solution_str, extra_info))
+    result = sentence_bleu(answer, list(map(_gold_text, golds)), tokenize=tokenize)
+    return round(result.score / 100, 12)  # or a match would be just over 1
+
+
 def format(
     data_source: str,
     solution_str: str,
@@ -124,12 +146,15 @@ def good_accuracy(
     penalty_scale: float = 0.1,
     max_penalty: float = -0.5,
     ngram_size: int = 4,
+    penalty_scale_factor: float | None = None,
 ) -> float:
     """1 if the answer is `equivalent`, else a penalty that grows with its repetition.
 
     The penalty is `penalty_scale * max_penalty * (1 - distinct n-grams / all n-grams)`, over
     lower-cased words. A right answer that math-verify can't read raises `ValueError`.
+    `penalty_scale_factor` is the name that ADPO's verl fork has for `penalty_scale`.
     """
+    penalty_scale = penalty_scale if penalty_scale_factor is None else penalty_scale_factor
     if not _is_number(penalty_scale) or penalty_scale < 0:
         raise ValueError(f"penalty_scale must be a number, 0 or more, got {penalty_scale!r}")
     if not _is_number(max_penalty) or max_penalty > 0:
@@ -146,7 +171,7 @@ def good_accuracy(
 
 BUILT_IN: dict[str, Callable[..., float]] = {
     function.__name__: function
-    for function in (calc_x, equivalent, exact, format, good_accuracy, gsm8k, numeric)
+    for function in (bleu, calc_x, equivalent, exact, format, good_accuracy, gsm8k, numeric)
 }
 
 DEFAULT_REWARDS = ("calc_x", "equivalent", "exact", "gsm8k", "numeric")  # a run may choose these

@@ -40,8 +40,19 @@ class Cache(Generic[_Value]):
     ) -> None:
         self._entries = _store(policy, size)
         self._size, self._ttl, self._clock = size, ttl or math.inf, clock
-        self._deadlines: OrderedDict[bytes, float] = OrderedDict()  # soonest first
+        self._deadlines: OrderedDict[bytes, tuple[float, _Value]] = OrderedDict()  # soonest first
         self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        with self._lock:
+            self._expire()
+            return len(self._entries)
+
+    def items(self) -> list[tuple[bytes, _Value]]:
+        """Oldest first. This counts as no use of them."""
+        with self._lock:
+            self._expire()
+            return [(key, x) for key, (_, x) in self._deadlines.items() if key in self._entries]
 
     def get(self, key: bytes) -> _Value | None:
         with self._lock:
@@ -56,14 +67,14 @@ class Cache(Generic[_Value]):
                 return
             self._entries[key] = value
             self._deadlines.pop(key, None)
-            self._deadlines[key] = self._clock() + self._ttl
+            self._deadlines[key] = self._clock() + self._ttl, value
             if len(self._deadlines) > 2 * self._size:  # forget those of evicted entries
                 kept = (item for item in self._deadlines.items() if item[0] in self._entries)
                 self._deadlines = OrderedDict(kept)
 
     def _expire(self) -> None:
         now = self._clock()
-        while self._deadlines and next(iter(self._deadlines.values())) <= now:
+        while self._deadlines and next(iter(self._deadlines.values()))[0] <= now:
             self._entries.pop(self._deadlines.popitem(last=False)[0], None)
 
 
@@ -95,6 +106,9 @@ class _Adaptive:
         self._lost_once: OrderedDict[bytes, None] = OrderedDict()
         self._lost_again: OrderedDict[bytes, None] = OrderedDict()
 
+    def __len__(self) -> int:
+        return len(self._once) + len(self._again)
+
     def __contains__(self, key: bytes) -> bool:
         return key in self._once or key in self._again
 
@@ -118,7 +132,7 @@ class _Adaptive:
             del self._lost_again[key]
         else:
             home = self._once
-        if len(self._once) + len(self._again) == self._size:
+        if len(self) == self._size:
             self._evict()
         home[key] = value
         if len(self._once) + len(self._lost_once) > self._size:

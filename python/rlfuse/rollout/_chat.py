@@ -55,7 +55,7 @@ class Prompter:
         """With the system prompt and the prompt template applied."""
         if self.chat and (tags := turn_tags(task)):
             raise ValueError(
-                f"{task.origin}: the prompt has been through a chat template already ({min(tags)}), "
+                f"{task.origin}: the prompt went through a chat template already ({min(tags)}), "
                 "and the model's would wrap it again; give it as plain text or as messages"
             )
         return prompt_messages(task, self._config.system_prompt, self._config.prompt_template)

@@ -24,6 +24,7 @@ from rlfuse.rewards import (
     ReplyParts,
     RewardFunction,
     as_a_reply,
+    bleu,
     cache_key,
     equivalent,
     format,
@@ -121,7 +122,8 @@ class Reward:
                     raise ValueError(f"reward {part.name} {score.error}")
                 if self._config.check_answers and part.built_in is not format:
                     self._check_readable(index, chain(*splits))
-                    self._check_pays(index, _sample(splits), named=why_chosen is None)
+                    if part.built_in is not bleu:  # which pays in part for any overlap
+                        self._check_pays(index, _sample(splits), named=why_chosen is None)
         finally:
             self.close()  # the driver scores nothing
 

@@ -22,7 +22,7 @@ from rlfuse.config import (
 )
 from rlfuse.models import Anchor, ValueModel
 from rlfuse.ops import CustomObjective, Objective
-from rlfuse.train._batches import Batch, MicroBatch
+from rlfuse.train._batches import Batch, MicroBatch, mini_batches
 from rlfuse.train._job import State
 from rlfuse.train._networks import LossTerms, Network, PolicyNetwork, PolicyScores
 from rlfuse.train._ranks import Ranks
@@ -295,6 +295,8 @@ class Critic(Network):
     """PPO's critic: advantages by GAE, and its own updates."""
 
     def __init__(self, config: LanguageConfig, ranks: Ranks) -> None:
+        if path := config.algorithm.critic_path:
+            config = replace(config, model=replace(config.model, path=path))
         super().__init__(config, ranks, config.algorithm.critic_lr or config.train.lr, ValueModel)
         self._algorithm = config.algorithm
 
@@ -319,8 +321,13 @@ class Critic(Network):
 
     def _fit(self, step: StepData, old: Tensor, returns: Tensor) -> None:
         self.optimizer.schedule(step.number)
-        results, norms = [], []
-        for part in step.parts:
+        results, norms, parts, keys = [], [], step.parts, self._algorithm
+        if keys.critic_epochs not in (None, keys.epochs):
+            groups = int(step.batch.groups.max()) + 1
+            parts = mini_batches(
+                step.batch, groups, keys.mini_batch_prompts, keys.critic_epochs or 1
+            )
+        for part in parts:
             loss = partial(
                 ops.value_loss, clip=self._algorithm.value_clip, denominator=int(part.live.sum())
             )

@@ -31,9 +31,9 @@ from rlfuse.train._run_folder import read_facts
 FORMAT_VERSION = 1
 _ROUNDING = 1e-9  # weighted rewards that should add up to the threshold may fall just short
 # The top-p of a run that replayed it may be turned off.
-_NOT_INHERITED = ("log.", "rollout.replay_support", "rollout.placement")
+_NOT_INHERITED = ("log.", "rollout.replay_support", "rollout.placement", "algorithm.critic_path")
 _TRAINING_ONLY = re.compile(
-    r"train\.(?!val_episodes|timeout|max_restarts)|log\.|run\.dir|rollout\.replay_support"
+    r"train\.(?!val_episodes|timeout|max_restarts)|log\.|run\.dir|data\.shuffle|rollout\.replay_support"
 )
 
 

@@ -37,7 +37,7 @@ from rlfuse.rollout import (
 from rlfuse.train._job import ActorLayout, Job, Plan, State, Summary
 from rlfuse.train._learner import PolicyLearner
 from rlfuse.train._plan import Rollout, TaskPlan
-from rlfuse.train._preflight import fitting_tasks, needs_long_rope, tool_format_notes
+from rlfuse.train._preflight import fitting_tasks, locate_critic, needs_long_rope, tool_format_notes
 
 _ARITHMETIC_TOKENS = 12  # a sum's sentence
 _BATCH_RETRIES = 2
@@ -258,6 +258,7 @@ def language_job(
             stop=tuple(rollout.stop),
             with_support=rollout.replay_support,
         ),
+        shuffle=config.data.shuffle,
         truncated=rollout.truncated,
         rounds=config.algorithm.max_sampling_rounds if config.algorithm.dynamic_sampling else 0,
         retries=_BATCH_RETRIES if fallible else 0,
@@ -273,6 +274,8 @@ def language_job(
         notes = [*notes, _LONG_ROPE]
     model = replace(config.model, path=locate_model(config.model.path), long_rope=long_rope)
     located = replace(config, model=model)
+    if config.algorithm.critic_path:
+        located.algorithm = replace(config.algorithm, critic_path=locate_critic(config))
     return Job(
         config=config,
         description="\n".join([headline, *notes]),

@@ -47,11 +47,8 @@ class Estimate:
 
 
 def estimate(config: LanguageConfig) -> Estimate:
-    from transformers import AutoConfig
-
-    path = locate_model(config.model.path)
+    lm = _without_weights(config.model.path)
     with torch.device("meta"):
-        lm = freeze_encoders(model_class(path).from_config(AutoConfig.from_pretrained(path)))
         parameters, changed = _count(lm), _count(lm, trained=True)
         if config.model.lora_rank:
             add_adapters(lm, config.model)
@@ -113,6 +110,14 @@ class _Shape:
         )
 
 
+def _without_weights(name: str) -> Any:
+    from transformers import AutoConfig
+
+    path = locate_model(name)
+    with torch.device("meta"):
+        return freeze_encoders(model_class(path).from_config(AutoConfig.from_pretrained(path)))
+
+
 def _count(module: nn.Module, *, trained: bool = False, shards: int = 1) -> int:
     """Count the first shard's elements. FSDP2 cuts along the first dimension, rounding up."""
     return sum(
@@ -127,7 +132,13 @@ def _state(config: LanguageConfig, lm: Any) -> LearnerState:
         return _FP32 * _count(module, trained=trained, shards=config.train.learners)
 
     algorithm, trained = config.algorithm, held(lm, trained=True)
-    critic = held(lm.base_model) + 3 * held(lm.base_model, trained=True)
+    source = lm
+    if algorithm.critic_path:
+        source = _without_weights(algorithm.critic_path)
+        if config.model.lora_rank:
+            with torch.device("meta"):
+                add_adapters(source, config.model)
+    critic = held(source.base_model) + 3 * held(source.base_model, trained=True)
     return LearnerState(
         weights=held(lm),
         gradients=trained,

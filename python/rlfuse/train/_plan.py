@@ -29,6 +29,7 @@ class TaskPlan:
     group_size: int
     sampling: Sampling
     seed: int
+    shuffle: bool = True
     truncated: str = "score"
     rounds: int = 0  # of dynamic sampling, at most; 0 is none
     retries: int = 0  # more tries for a batch without any reward, as when its server died
@@ -107,7 +108,9 @@ class TaskPlan:
         requests = []
         for index in range(self.position, self.position + self.prompts_per_step):
             epoch, place = divmod(index, len(self.train))
-            task = self.train[int(_order(len(self.train), self.seed, epoch)[place])]
+            if self.shuffle:
+                place = int(_order(len(self.train), self.seed, epoch)[place])
+            task = self.train[place]
             seed = self.seed << 64 | index
             requests.append(
                 Request(task=task, count=self.group_size, sampling=self.sampling, seed=seed)

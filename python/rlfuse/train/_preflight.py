@@ -100,6 +100,22 @@ def tool_format_notes(config: LanguageConfig) -> list[str]:
     ]
 
 
+def locate_critic(config: LanguageConfig) -> str:
+    """The critic reads the policy's token ids, so those must mean the same to it."""
+    try:
+        path = locate_model(str(config.algorithm.critic_path))
+        vocabulary = load_tokenizer(path).get_vocab()
+    except ValueError as error:
+        raise ValueError(str(error).replace("model.path", "algorithm.critic_path")) from None
+    policys = load_tokenizer(locate_model(config.model.path)).get_vocab()
+    if not policys.items() <= vocabulary.items():
+        raise ValueError(
+            f"algorithm.critic_path: the tokenizer of {config.algorithm.critic_path} doesn't give "
+            f"every token the id that it has in {config.model.path}"
+        )
+    return path
+
+
 def domain_of(task: Task, group_key: str) -> str:
     """Return the task's value in the column `group_key`, where `a.b` looks inside `a`."""
     columns = {"data_source": task.source, **task.extra}

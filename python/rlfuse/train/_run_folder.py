@@ -43,6 +43,8 @@ from rlfuse.train._job import Learner, Step, Summary
 FORMAT_VERSION = 1
 
 _LOCK = ".lock"
+# A run that doesn't record these ignored verl's keys for them, which its command may still have.
+_ONCE_IGNORED = ("data.shuffle", "algorithm.critic_path", "algorithm.critic_epochs")
 # Keys whose default is for new runs only, with what a run did that doesn't record them.
 _LATER_KEYS = {"train.sample_below": None, "tools.format": "hermes"}
 # Those that decide the learning rate, and so the only ones that may change what a run learns.
@@ -195,7 +197,8 @@ class RunFolder:
                 f"run.dir: {self.path} already holds a run that was given {given} in Python, not "
                 f"{list(objects)}; pass the same to resume it, or choose a new folder"
             )
-        stored = parse_config(_saved_settings(self.path))
+        taken_up = {key: x for key, x in values_of(config).items() if key in _ONCE_IGNORED}
+        stored = parse_config(taken_up | _saved_settings(self.path))
         old, keys = values_of(stored), Schema.of(type(config)).keys
         for key, value in values_of(config).items():
             if old.get(key) != value and not keys[key].free:
