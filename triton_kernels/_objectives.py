@@ -73,6 +73,14 @@ def cispo(t: TokenBlock, c: Constants) -> tl.tuple:
 
 
 @triton.jit
+def mis(t: TokenBlock, c: Constants) -> tl.tuple:
+    low, high = t.log_ratio < c.p0, t.log_ratio > c.p1
+    slope = -t.advantage * tl.exp(t.log_ratio)
+    value = tl.where(low | high, 0.0, slope * t.current)
+    return value, tl.where(low | high, 0.0, slope), low, high, _never(slope)
+
+
+@triton.jit
 def sapo(t: TokenBlock, c: Constants) -> tl.tuple:
     tau = tl.where(t.advantage > 0, c.p0, c.p1)
     x = tau * expm1(t.log_ratio)

@@ -73,6 +73,12 @@ RLFUSE_FORMULA(cispo) {
   return {slope * t.current, slope, (t.log_ratio < c.p0), (t.log_ratio > c.p1)};
 }
 
+RLFUSE_FORMULA(mis) {
+  const Flag low = t.log_ratio<c.p0, high = t.log_ratio> c.p1;
+  const Real slope = -t.advantage * exp(t.log_ratio);
+  return {unless(low || high, slope * t.current), unless(low || high, slope), low, high};
+}
+
 RLFUSE_FORMULA(sapo) {
   const Real tau = t.advantage > 0 ? splat(c.p0) : splat(c.p1);
   const Real x = tau * expm1(t.log_ratio);

@@ -23,6 +23,10 @@ def packed(x, b, **options):
     return flatten(rlfuse.policy_loss(*flat, cu_seqlens=bounds, **options))
 
 
+def centering(h):
+    return rlfuse.ScoreCentering(h.targets[..., None], h.tokens.old[..., None] - 1)
+
+
 def twin_td(x, b):
     twins = [torch.stack([y.flatten(), 2 * y.flatten()]) for y in (x, b.ref)]
     options = {"terminated": b.weights.flatten() > 1, "next_logprobs": b.old.flatten()}
@@ -73,6 +77,11 @@ TOKEN_OPS = {
     "tensor clips": lambda x, h: packed(
         x, h.tokens, objective=rlfuse.PPO(clip_high=h.tokens.weights[:, :1] / 4)
     ),
+    "centered": lambda x, h: flatten(
+        rlfuse.policy_loss(
+            x, h.tokens.old, h.tokens.rewards, centering=centering(h), scored=x[..., None] - 1
+        )
+    ),
     "token_kl": lambda x, h: [rlfuse.token_kl(x, h.tokens.ref, h.tokens.mask)],
     "value_loss": lambda x, h: flatten(
         rlfuse.value_loss(x, h.tokens.ref, old_values=h.tokens.old, clip=0.2)
@@ -110,6 +119,11 @@ LINEAR_OPS = {
     "linear_policy_loss": lambda x, h: flatten(
         rlfuse.linear_policy_loss(
             x, h.weight, h.targets, h.tokens.old, h.tokens.rewards, h.tokens.mask
+        )
+    ),
+    "linear centered": lambda x, h: flatten(
+        rlfuse.linear_policy_loss(
+            x, h.weight, h.targets, h.tokens.old, h.tokens.rewards, centering=centering(h)
         )
     ),
     "linear_adpo_loss": lambda x, h: flatten(

@@ -139,6 +139,7 @@ OBJECTIVES = {
     "gspo": rlfuse.GSPO(),
     "cispo": rlfuse.CISPO(clip_high=0.3),
     "cispo-sequence": rlfuse.CISPO(clip_low=0.02, clip_high=0.03, level="sequence"),
+    "mis": rlfuse.MIS(min_ratio=0.8, max_ratio=1.3),
     "sapo": rlfuse.SAPO(),
     "sapo-sequence": rlfuse.SAPO(tau_pos=3.0, tau_neg=7.0, level="sequence"),
     "reinforce": rlfuse.Reinforce(),
@@ -171,6 +172,9 @@ def objective_loss(o, lp, old, adv, mask):
         case rlfuse.CISPO():
             weight = r.clamp(1 - low, 1 + high).detach()
             return -weight * adv * lp, r < 1 - low, r > 1 + high, never
+        case rlfuse.MIS():
+            below, above = r < o.min_ratio, r > _bound(o.max_ratio)
+            return -r.detach() * adv * lp * ~(below | above), below, above, never
         case rlfuse.SAPO():
             tau = torch.where(adv > 0, lp.new_tensor(o.tau_pos), lp.new_tensor(o.tau_neg))
             return -adv * 4 / tau * torch.sigmoid(tau * (r - 1)), never, never, never

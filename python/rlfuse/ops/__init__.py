@@ -19,6 +19,7 @@ from rlfuse.ops._objectives import (
     GMPO,
     GSPO,
     KL_ESTIMATORS,
+    MIS,
     OBJECTIVES,
     PPO,
     SAPO,
@@ -29,6 +30,7 @@ from rlfuse.ops._objectives import (
 )
 from rlfuse.ops._policy_loss import objective_code, policy_loss, token_kl, value_loss
 from rlfuse.ops._results import ImportanceWeights, Loss, TokenScores
+from rlfuse.ops._score_centering import ScoreCentering
 from rlfuse.ops._shaping import importance_weights, kl_penalized_rewards, masked_whiten
 from rlfuse.ops._token_logprobs import token_logprobs
 from rlfuse.ops._topk_distill_loss import topk_distill_loss
@@ -41,6 +43,7 @@ __all__ = [
     "DRO",
     "GMPO",
     "GSPO",
+    "MIS",
     "OBJECTIVES",
     "PPO",
     "SAPO",
@@ -50,6 +53,7 @@ __all__ = [
     "Loss",
     "Objective",
     "Reinforce",
+    "ScoreCentering",
     "TokenScores",
     "Tokens",
     "adpo_advantages",

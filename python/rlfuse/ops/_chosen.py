@@ -17,6 +17,8 @@ from rlfuse.ops._results import TokenScores
 
 PADDING = -1
 _LEAST_BLOCK = 64
+# OpenAI-style servers send this in place of -inf, which JSON lacks.
+_ABSENT = -9999.0
 
 
 class Choice(NamedTuple):
@@ -78,6 +80,16 @@ def padded_ids(name: str, x: object, targets: Tensor) -> Tensor:
     return ids
 
 
+def listed(ids: Tensor, logprobs: Tensor, mask: Tensor | None) -> Tensor:
+    """Which entries of a server's `[B, T, K]` top log-probs count: not padding, nor repeats."""
+    # Compared in their own dtype, since bf16 holds -9999 as -9984.
+    ids = ids.long().masked_fill(logprobs <= logprobs.new_full((), _ABSENT), PADDING)
+    ordered, order = ids.sort(dim=2, stable=True)
+    again = torch.nn.functional.pad(ordered[..., 1:] == ordered[..., :-1], (1, 0))
+    counts = (ids != PADDING) & ~again.scatter(2, order, again)
+    return counts if mask is None else counts & (mask[..., None] != 0)
+
+
 class Reader:
     """Collects the chosen tokens' logits, which stay -inf if another rank has them."""
 
@@ -119,6 +131,11 @@ class Reader:
             values = logits.gather(2, columns.view(runs, run, named)).flatten(0, 1)
             values = values.to(self.logits.dtype).where(columns == ids, -torch.inf)
             self.logits[rows, self.top_k :] = values
+
+    def logprobs_of(self, rows: Tensor, softmax: Softmax, stats: Tensor) -> Tensor:
+        """Of `rows` that were read and are not sharded. `stats` are those rows' own."""
+        y = squashed(self.logits[rows], softmax.squash)
+        return _log_softmax(y, softmax.of_rows(rows), stats).masked_fill(self._bad[rows], torch.nan)
 
     def finish(self, softmax: Softmax, stats: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The log-probs and the top ids. Then, for backward, the shard's ids and the logits."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from rlfuse.backends import LOG_RATIO_LIMIT, Reduction, Sequences, grand_total, token_shares
-from rlfuse.ops import _inputs
+from rlfuse.backends import LOG_RATIO_LIMIT, Sequences, grand_total
+from rlfuse.ops import _inputs, _token_loss
 from rlfuse.ops._inputs import Layout
 from rlfuse.ops._token_loss import TokenLoss
 
@@ -112,9 +112,7 @@ def evaluate(
     value = value * torch.where(broken, torch.nan, 1.0)
     if inputs.weights is not None:
         value = value * sequences.read(inputs.weights)
-    shares, scale = token_shares(sequences, call.formula.reduction, call.denominator)
-    value = sequences.read(value) * shares
-    loss = scale * (value if call.formula.reduction == Reduction.NONE else grand_total(value))
+    loss = _token_loss.reduce(call, sequences, value)
     return loss, {key: _metric(key, x, tokens) for key, x in metrics.items()}
 
 

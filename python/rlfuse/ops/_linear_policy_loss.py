@@ -17,14 +17,16 @@ from rlfuse.backends import (
     token_shares,
 )
 from rlfuse.ops import (
+    _chosen,
     _inputs,
     _library,
     _linear_logprobs,
     _policy_loss,
+    _score_centering,
     _sparse_head,
     _token_loss,
 )
-from rlfuse.ops._chosen import Upstream
+from rlfuse.ops._chosen import Choice, Upstream
 from rlfuse.ops._custom_objective import CustomObjective
 from rlfuse.ops._head import Head, HeadOptions, allocate_gradients, scaled_gradients
 from rlfuse.ops._inputs import Layout
@@ -32,6 +34,7 @@ from rlfuse.ops._linear_logprobs import HeadInputs, IndexedHidden
 from rlfuse.ops._objectives import KLPenalty, Objective
 from rlfuse.ops._policy_loss import PolicyCall
 from rlfuse.ops._results import Loss
+from rlfuse.ops._score_centering import ScoreCentering
 from rlfuse.ops._support import Support
 from rlfuse.ops._token_logprobs import allocate_scores
 from rlfuse.ops._token_loss import TokenLoss
@@ -62,6 +65,7 @@ def linear_policy_loss(
     sample_below: float | None = None,
     support: Support | None = None,
     extras: Mapping[str, Tensor] | None = None,
+    centering: ScoreCentering | None = None,
 ) -> Loss:
     """`policy_loss` of `linear_logprobs`, less `entropy_coef` times the entropy.
 
@@ -98,6 +102,7 @@ def linear_policy_loss(
         reduction=reduction,
         denominator=denominator,
         extras=extras,
+        centering=centering,
     )
     return evaluate(head, layout, call, entropy_coef)
 
@@ -112,7 +117,8 @@ def evaluate(head: HeadInputs, layout: Layout, policy: PolicyCall, entropy_coef:
     call, objective, sequences = policy.kernel, policy.objective, layout.sequences()
     shares, scale = token_shares(sequences, call.formula.reduction, call.denominator)
     wanted = [_library.wants_grad(x) for x in (head.hidden, head.weight, head.bias)]
-    on_policy = call.inputs.old is None
+    on_policy, centering = call.inputs.old is None, policy.centering
+    ids = None if centering is None else layout.restore(centering.ids)
     if (
         any(wanted)
         and isinstance(objective, Objective)
@@ -120,12 +126,14 @@ def evaluate(head: HeadInputs, layout: Layout, policy: PolicyCall, entropy_coef:
         and head.support == (None, None)
     ):
         operands = _flat_operands(call.inputs, sequences)
-        carrier, logprobs, entropy, *_ = _op(
+        carrier, logprobs, entropy, scored, *_ = _op(
             *head.tensors,
             head.uniforms,
             head.threshold,
             *operands,
             None if call.parameters is None else call.parameters.flatten(1),
+            ids,
+            None if centering is None else centering.logprobs.flatten(0, 1),
             shares.flatten(),
             scale,
             call.formula.kind,
@@ -137,10 +145,13 @@ def evaluate(head: HeadInputs, layout: Layout, policy: PolicyCall, entropy_coef:
             *head.options,
         )
     else:
-        scores = _linear_logprobs.score(head, entropy=True)
-        carrier, logprobs, entropy = 0.0, scores.logprobs, scores.entropy
+        scores = _linear_logprobs.score(head, entropy=True, choice=Choice(ids))
+        carrier, logprobs, entropy, scored = 0.0, scores.logprobs, scores.entropy, scores.scored
 
-    loss, metrics = _policy_loss.evaluate(policy, layout.to_2d(logprobs), layout.to_2d(entropy))
+    scored = None if centering is None else layout.to_2d(scored)
+    loss, metrics = _policy_loss.evaluate(
+        policy, layout.to_2d(logprobs), layout.to_2d(entropy), scored
+    )
     if entropy_coef:
         loss = loss - entropy_coef * scale * grand_total(shares * entropy)
     metrics.setdefault(
@@ -186,6 +197,8 @@ def _forward(
     reference: Tensor | None,
     weights: Tensor | None,
     parameters: Tensor | None,
+    sampler_ids: Tensor | None,
+    sampler_logprobs: Tensor | None,
     shares: Tensor,
     loss_scale: Tensor,
     kind: str,
@@ -200,7 +213,7 @@ def _forward(
     round_logits: bool,
     chunk_bytes: int,
     backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Returns a zero that carries the loss's gradient, the scores, and that gradient unscaled."""
     _inputs.target_values(targets, mask, weight.shape[0])
     formula = Formula(kind, *switches)._replace(reduction=Reduction.NONE)
@@ -216,51 +229,71 @@ def _forward(
 
     out = _linear_logprobs.zero_scores(hidden, targets, entropy=True)
     sample = _sparse_head.KeptEntries(head, uniforms, threshold, kept)
-    grad, grad_entropy = torch.zeros_like(shares), -entropy_coef * shares if entropy_coef else None
+    grad = Upstream(torch.zeros_like(shares), -entropy_coef * shares if entropy_coef else None)
+    chosen = _chosen.Reader(Choice(sampler_ids), hidden, targets, mask, head.shard)
+    scored = torch.zeros_like(chosen.logits)
+    if sampler_logprobs is not None:
+        grad = grad._replace(chosen=torch.zeros_like(scored), ids=chosen.ids)
 
-    def slopes_of(rows: Tensor, logprobs: Tensor) -> Tensor:
+    def find_slopes(rows: Tensor, logprobs: Tensor) -> None:
         o, a, r, w = (
             None if x is None else x[rows][None] for x in (old, advantages, reference, weights)
         )
         inputs = TokenInputs(logprobs[None], o, a, r, w, None, None)
         own = None if parameters is None else parameters[:, rows][:, None]
         call = TokenLoss(inputs, formula, numbers, Denominator(None, -1.0), own)
-        _, slopes, _ = _token_loss.launch(call, True, backend)
-        return slopes[0] * shares[rows]
+        grad.logprobs[rows] = _token_loss.slopes(call, backend)[0] * shares[rows]
+        if sampler_logprobs is not None and grad.chosen is not None:
+            sides = sampler_logprobs[rows][None], scored[rows][None]
+            slopes = _score_centering.slopes(call, *sides, backend)[0]
+            grad.chosen[rows] = slopes * shares[rows][:, None]
 
     def add_chunk(chunk: Tensor, rows: Tensor) -> None:
         """`rows` are the chunk's first, which may have a gradient."""
         logits, n = head.project(chunk), rows.shape[0]
         scores = head.score(logits, chunk, entropy=True)
         out.put(chunk, scores)
+        if chosen.size:
+            chosen.read(logits[None], chunk)
+            scored[chunk] = chosen.logprobs_of(chunk, head.softmax, scores.stats)
         if n == 0:
             return
-        grad[rows] = slopes = slopes_of(rows, scores.logprobs[:n])
-        grads = Upstream(slopes, None if grad_entropy is None else grad_entropy[rows])
+        find_slopes(rows, scores.logprobs[:n])
+        grads = grad.of_rows(rows)
         if not sample.draw(logits[:n], rows, scores.stats[:n], grads.used()):
             head.backpropagate(logits[:n], rows, scores.stats[:n], grads)
+            if chosen.size:
+                chosen.logits.index_fill_(0, rows, -torch.inf)  # The sparse path leaves them.
 
     for chunk in head.chunks(order[:live_count]):
         add_chunk(chunk, chunk[:needed_count])
         needed_count = max(0, needed_count - chunk.shape[0])
     entries = _sparse_head.join(sample.parts, shares)
-    _sparse_head.backpropagate(
-        head, entries, sample.thresholds, out.stats, Upstream(grad, grad_entropy)
-    )
-    return loss_scale.new_zeros(()), out.logprobs, out.entropy, *head.sums.result()
+    left = chosen.logits if chosen.size else None
+    _sparse_head.backpropagate(head, entries, sample.thresholds, out.stats, grad, left)
+    results = out.logprobs, out.entropy, scored.view(*targets.shape, chosen.size)
+    return loss_scale.new_zeros(()), *results, *head.sums.result()
 
 
 def _fake(hidden: Tensor, weight: Tensor, _: Any, targets: Tensor, *rest: Any) -> tuple[Any, ...]:
     logprobs, entropy, _ = allocate_scores(hidden, targets, entropy=True)
     wanted = rest[-1 - len(HeadOptions._fields)]
-    return logprobs.new_empty(()), logprobs, entropy, *allocate_gradients(hidden, weight, wanted)
+    _, _, _, _, _, _, _, _, _, sampler_ids, *_ = rest
+    scored = logprobs.new_empty((*targets.shape, Choice(sampler_ids).size))
+    return (
+        logprobs.new_empty(()),
+        logprobs,
+        entropy,
+        scored,
+        *allocate_gradients(hidden, weight, wanted),
+    )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     own = inputs[: -len(HeadOptions._fields)]
     hidden, weight, bias, *_, loss_scale, _, _, _, _, _, ctx.wanted = own
     ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(hidden, weight, bias, *output[3:], loss_scale)
+    ctx.save_for_backward(hidden, weight, bias, *output[4:], loss_scale)
 
 
 def _backward(ctx: Any, saved: tuple[Any, ...], grad: Tensor, *_: None) -> tuple[Any, ...]:

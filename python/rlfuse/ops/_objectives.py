@@ -175,6 +175,19 @@ class CISPO(Objective):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MIS(Objective):
+    """Masked importance sampling: `-sg(r) A l`, but 0 where `r` is outside the two ratios."""
+
+    min_ratio: float = 0.5
+    max_ratio: float | None = 5.0
+
+    def _code(self) -> Code:
+        least = _inputs.number("min_ratio", self.min_ratio, least=0, most=1)
+        most = _inputs.bound("max_ratio", self.max_ratio, least=1)
+        return Code("mis", (math.log(least) if least else -math.inf, math.log(most)))
+
+
+@dataclass(frozen=True, kw_only=True)
 class SAPO(Objective):
     """`-A (4 / tau) sigmoid(tau (r - 1))`, with `tau_pos` where `A > 0`."""
 

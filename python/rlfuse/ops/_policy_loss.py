@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from rlfuse import backends
 from rlfuse.backends import TokenInputs
-from rlfuse.ops import _custom_objective, _inputs, _token_loss
+from rlfuse.ops import _custom_objective, _inputs, _score_centering, _token_loss
 from rlfuse.ops._custom_objective import CustomObjective
 from rlfuse.ops._inputs import Layout
 from rlfuse.ops._objectives import PPO, Code, KLPenalty, Objective, clip_parameter
 from rlfuse.ops._results import Loss
+from rlfuse.ops._score_centering import ScoreCentering
 from rlfuse.ops._token_loss import TokenLoss
 
 DEFAULT_OBJECTIVE = PPO()
@@ -32,6 +34,8 @@ def policy_loss(
     cu_seqlens: Tensor | None = None,
     entropy: Tensor | None = None,
     extras: Mapping[str, Tensor] | None = None,
+    centering: ScoreCentering | None = None,
+    scored: Tensor | None = None,
 ) -> Loss:
     """`token_weights * objective + kl.coef * KL`, with its gradient and metrics, in one pass.
 
@@ -40,6 +44,9 @@ def policy_loss(
     `objective` is a built-in one, or a function from `Tokens` to per-token losses, or to those and
     a dict of metrics. `entropy` and `extras`, the caller's own tensors per token or per sequence,
     are for such a function to read.
+
+    `centering` takes off each token's gradient its mean under the sampler, whose log-probs
+    `old_logprobs` must then be. It needs `scored`, from `score_ids=centering.ids`.
 
     `reduction` is `token-mean`, `seq-mean-token-mean`, `seq-mean-token-sum` or `none`. Pass the
     whole batch's count as `denominator`, and micro-batches' losses add up to the batch's.
@@ -56,11 +63,19 @@ def policy_loss(
         reduction=reduction,
         denominator=denominator,
         extras=extras,
+        centering=centering,
     )
     if entropy is not None:
         entropy = _inputs.floats("entropy", entropy, logprobs)
         entropy = layout.to_2d(_inputs.shaped("entropy", entropy, logprobs.shape))
-    loss, metrics = evaluate(call, layout.lead, entropy)
+    if (scored is None) != (centering is None):
+        raise ValueError(
+            "centering needs scored, the policy's log-probs of its ids, and vice versa"
+        )
+    if centering is not None:
+        scored = _inputs.floats("scored", scored, logprobs)
+        scored = layout.to_2d(_inputs.shaped("scored", scored, centering.ids.shape))
+    loss, metrics = evaluate(call, layout.lead, entropy, scored)
     return Loss(loss=layout.restore(loss) if loss.dim() else loss, metrics=metrics)
 
 
@@ -71,6 +86,7 @@ class PolicyCall(NamedTuple):
     objective: Objective | CustomObjective
     reference: Tensor | None
     extras: dict[str, Tensor]
+    centering: ScoreCentering | None
 
 
 def describe(
@@ -85,6 +101,7 @@ def describe(
     reduction: str = "token-mean",
     denominator: float | Tensor | None = None,
     extras: Mapping[str, Tensor] | None = None,
+    centering: ScoreCentering | None = None,
 ) -> PolicyCall:
     if kl is not None and ref_logprobs is None:
         raise ValueError("ref_logprobs must be given with a kl penalty, got None")
@@ -103,9 +120,10 @@ def describe(
     code = objective_code(objective)
     kernel = _token_loss.describe(inputs, code, kl, reduction, denominator)
     kernel = _token_loss.with_tensor_clips(kernel, code, layout)
-    return PolicyCall(
-        kernel, objective, reference, _custom_objective.lay_out_extras(layout, extras)
-    )
+    if centering is not None:
+        centering = _score_centering.describe(layout, centering, objective, old_logprobs is None)
+    own = _custom_objective.lay_out_extras(layout, extras)
+    return PolicyCall(kernel, objective, reference, own, centering)
 
 
 def objective_code(objective: object) -> Code:
@@ -119,7 +137,7 @@ def objective_code(objective: object) -> Code:
 
 
 def evaluate(
-    call: PolicyCall, logprobs: Tensor, entropy: Tensor | None
+    call: PolicyCall, logprobs: Tensor, entropy: Tensor | None, scored: Tensor | None
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss and metrics of scores in the 2-D layout."""
     kernel = call.kernel
@@ -128,6 +146,11 @@ def evaluate(
     loss, metrics = _token_loss.evaluate(kernel)
     if not kernel.formula.estimator:
         del metrics["kl"]
+    if call.centering is not None:
+        assert scored is not None
+        sampler = call.centering.logprobs
+        mean, mass = _score_centering.evaluate(kernel, sampler, scored, backends.requested())
+        loss, metrics["sampler_mass"] = loss + mean, mass / metrics["live_tokens"].clamp(min=1)
     if isinstance(call.objective, Objective):
         return loss, metrics
     own_loss, own_metrics = _custom_objective.evaluate(

@@ -13,7 +13,10 @@ from rlfuse.backends import (
     Denominator,
     Formula,
     Reduction,
+    Sequences,
     TokenInputs,
+    grand_total,
+    token_shares,
 )
 from rlfuse.ops import _inputs, _library, _objectives
 from rlfuse.ops._inputs import Layout
@@ -64,30 +67,34 @@ def with_tensor_clips(call: TokenLoss, code: Code, layout: Layout) -> TokenLoss:
 
 def evaluate(call: TokenLoss) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss, 0-d or in the inputs' 2-D layout, and every metric that the kernel keeps."""
-    loss, _, summary = _op(
+    loss, _, summary = _run(call, _library.wants_grad(call.inputs.current), backends.requested())
+    return loss, dict(zip(TOKEN_SUMMARY[1:], summary.unbind()[1:], strict=True))
+
+
+def slopes(call: TokenLoss, backend: str) -> Tensor:
+    """The derivative of each token's own loss, for a call without a reduction."""
+    return _run(call, True, backend)[1]
+
+
+def reduce(call: TokenLoss, sequences: Sequences, losses: Tensor) -> Tensor:
+    """Reduces other losses per token as the kernel does its own."""
+    shares, scale = token_shares(sequences, call.formula.reduction, call.denominator)
+    losses = sequences.read(losses) * shares
+    return scale * (losses if call.formula.reduction == Reduction.NONE else grand_total(losses))
+
+
+def _run(call: TokenLoss, with_slopes: bool, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+    outputs: tuple[Tensor, Tensor, Tensor] = _op(
         *call.inputs,
         call.parameters,
         call.formula.kind,
         list(call.formula[1:]),
         list(call.constants),
         *call.denominator,
-        _library.wants_grad(call.inputs.current),
-        backends.requested(),
+        with_slopes,
+        backend,
     )
-    return loss, dict(zip(TOKEN_SUMMARY[1:], summary.unbind()[1:], strict=True))
-
-
-def launch(call: TokenLoss, with_slopes: bool, backend: str) -> tuple[Tensor, Tensor, Tensor]:
-    """Inside an op. Returns the loss, its slopes and the summary."""
-    inputs, formula, constants, denominator, parameters = call
-    if parameters is not None:
-        # The kernels keep the parameters in registers. The reference's formulas also take tensors.
-        constants, backend = Constants._make([*parameters, *constants[4:]]), "reference"
-    loss, slopes, summary = _allocate(inputs.current, formula.reduction, with_slopes)
-    backends.select(backend, inputs.current).token_loss(
-        inputs, formula, constants, denominator, loss, slopes if with_slopes else None, summary
-    )
-    return loss, slopes, summary
+    return outputs
 
 
 def _allocate(current: Tensor, reduction: int, with_slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -116,10 +123,21 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     _inputs.cu_seqlens_values(cu_seqlens, current.shape[1])
     _inputs.denominator_value("denominator", denominator)
-    inputs = TokenInputs(current, old, advantages, reference, weights, mask, cu_seqlens)
-    divisor = Denominator(denominator, fixed_denominator)
-    call = TokenLoss(inputs, Formula(kind, *switches), Constants(*constants), divisor, parameters)
-    return launch(call, with_slopes, backend)
+    formula, numbers = Formula(kind, *switches), Constants(*constants)
+    if parameters is not None:
+        # The kernels keep the parameters in registers. The reference's formulas also take tensors.
+        numbers, backend = Constants._make([*parameters, *constants[4:]]), "reference"
+    loss, slopes, summary = _allocate(current, formula.reduction, with_slopes)
+    backends.select(backend, current).token_loss(
+        TokenInputs(current, old, advantages, reference, weights, mask, cu_seqlens),
+        formula,
+        numbers,
+        Denominator(denominator, fixed_denominator),
+        loss,
+        slopes if with_slopes else None,
+        summary,
+    )
+    return loss, slopes, summary
 
 
 def _fake(current: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,8 +11,6 @@ from rlfuse.ops._reducing import Reducer
 from rlfuse.ops._results import Loss
 
 _FORMS = ("tail", "renormalized", "truncated")
-# OpenAI-style servers send this in place of -inf, which JSON lacks.
-_ABSENT = -9999.0
 # Rounding can take the listed tokens' mass to 1 or beyond.
 _LEAST_TAIL = 1e-7
 
@@ -51,12 +49,7 @@ def topk_distill_loss(
     layout = Layout("scored's tokens", scored[..., 0].detach(), mask, cu_seqlens)
     reducer = Reducer(layout, token_weights, reduction, denominator)
 
-    # Compared in the teacher's dtype, since bf16 holds -9999 as -9984.
-    listed = ~(teacher <= teacher.new_full((), _ABSENT))
-    ids = layout.to_2d(ids.long().where(listed, _chosen.PADDING))
-    listed = (ids != _chosen.PADDING) & ~_repeated(ids)
-    if layout.mask is not None:
-        listed &= layout.mask[..., None] != 0
+    listed = _chosen.listed(layout.to_2d(ids), layout.to_2d(teacher), layout.mask)
     dtype = _inputs.working_dtype(scored)
     sides = [layout.to_2d(x).to(dtype).where(listed, -torch.inf) for x in (scored, teacher)]
     student_mass, teacher_mass = (x.detach().exp().sum(2) for x in sides)
@@ -70,12 +63,6 @@ def topk_distill_loss(
         divergence=divergence, student_mass=student_mass, teacher_mass=teacher_mass
     )
     return Loss(loss=reducer.reduce(divergence, reducer.weighted_shares), metrics=metrics)
-
-
-def _repeated(ids: Tensor) -> Tensor:
-    ordered, order = ids.sort(dim=2, stable=True)
-    again = torch.nn.functional.pad(ordered[..., 1:] == ordered[..., :-1], (1, 0))
-    return again.scatter(2, order, again)
 
 
 def _with_tail(log_p: Tensor) -> Tensor:

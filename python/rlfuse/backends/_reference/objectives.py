@@ -68,6 +68,14 @@ def cispo(t: Token, c: Constants) -> Term:
     return Term(slope * t.current, slope, low=t.log_ratio < c.p0, high=t.log_ratio > c.p1)
 
 
+def mis(t: Token, c: Constants) -> Term:
+    low, high = t.log_ratio < c.p0, t.log_ratio > c.p1
+    slope = -t.advantage * t.log_ratio.exp()
+    return Term(
+        torch.where(low | high, 0, slope * t.current), torch.where(low | high, 0, slope), low, high
+    )
+
+
 def sapo(t: Token, c: Constants) -> Term:
     tau = torch.full_like(t.current, c.p1).masked_fill(t.advantage > 0, c.p0)
     x = tau * t.log_ratio.expm1()
