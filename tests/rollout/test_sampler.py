@@ -6,7 +6,7 @@ import torch
 from rlfuse.models import score
 from rlfuse.rollout._checkpoint import load_model
 from rlfuse.rollout._records import Prompt, Sampling
-from rlfuse.rollout._sampler import TransformersSampler
+from rlfuse.rollout._sampler import TransformersSampler, kept_probs
 from support.tiny_models import (
     VOCAB,
     assert_replayable,
@@ -50,7 +50,8 @@ def input_shapes(model):
     [
         ("llama", {}),
         ("gemma2", {"sliding_window": 4}),
-        ("gpt2", {}),
+        ("deepseek_v3", {}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
         ("bloom", {}),
         ("mamba", {}),
         ("trocr", {"decoder_ffn_dim": 48}),
@@ -86,7 +87,8 @@ def test_the_checkpoints_sampling_defaults_are_ignored_but_both_end_ids_count(tm
     ("temperature", "narrowing"),
     [(1.0, {}), (0.5, {}), (0.5, {"top_p": 0.6}), (1.0, {"top_k": 9, "top_p": 0.6})],
 )
-def test_tokens_follow_the_models_distribution(temperature, narrowing):
+def test_tokens_follow_the_models_distribution(temperature, narrowing, monkeypatch):
+    monkeypatch.setattr("rlfuse.rollout._sampler._BLOCK", 8)
     model, count = tiny_model(), 20_000
     logits = model(torch.tensor([[5, 6]])).logits[0, -1]
     expected = count * narrowed(logits / temperature, **narrowing)
@@ -121,6 +123,23 @@ def test_top_k_keeps_ties_and_a_set_of_all_tokens_takes_no_room():
     assert first.logprobs == pytest.approx([-math.log(VOCAB)])
 
 
+@pytest.mark.parametrize("spread", [0.0, 1.0, 3.0, 8.0])
+def test_top_p_cuts_a_large_vocabulary_as_a_whole_stable_sort_does(spread):
+    logits = torch.randn(4, 5000, generator=torch.Generator().manual_seed(0)) * spread
+    logits[2:] = logits[2:].round()  # ties
+    ranked, order = logits.softmax(1).sort(descending=True, stable=True)
+    expected = ranked.scatter(1, order, ranked * (ranked.cumsum(1) - ranked < 0.9))
+    assert torch.equal(kept_probs(logits, Sampling(max_new_tokens=1, top_p=0.9)), expected)
+
+
+def test_large_layers_give_the_same_logprobs_and_are_left_as_they_were():
+    model = tiny_model(intermediate_size=2048, mlp_bias=True, num_hidden_layers=1)
+    prompts = [Prompt(range(10, 90), 3, seed=0)]
+    groups = sample(model, prompts, max_new_tokens=4)
+    assert not any("forward" in vars(module) for module in model.modules())
+    assert_scored_alike(model, prompts, groups)
+
+
 def test_temperature_zero_is_greedy():
     model = tiny_model()
     expected = model.generate(torch.tensor([[12, 13]]), do_sample=False, max_new_tokens=20)
@@ -131,7 +150,7 @@ def test_each_prompt_is_computed_once():
     model = tiny_model()
     shapes = input_shapes(model)
     sample(model, max_new_tokens=2)
-    assert shapes == [(2, 7), (12, 1)]
+    assert shapes == [(1, 7 + 2), (12, 1)]
 
 
 def test_answers_depend_on_the_seed_and_not_on_batching():
@@ -165,10 +184,10 @@ def test_a_model_without_a_cache_is_an_error():
 @pytest.mark.parametrize(
     ("family", "overrides", "prefills"),
     [
-        ("llama", {}, [(1, 69), (3, 10)]),
-        ("gpt2", {}, [(1, 69), (3, 10)]),
-        ("gemma2", {"sliding_window": 4}, [(3, 79)]),
-        ("mistral", {"sliding_window": 4}, [(3, 79)]),
+        ("llama", {}, [(1, 70 + 2 + 9)]),
+        ("gemma2", {"sliding_window": 4}, [(1, 70 + 2 + 9)]),
+        ("deepseek_v3", {}, [(1, 69), (3, 10)]),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, [(3, 79)]),
         ("mamba", {}, [(1, 70), (1, 79), (1, 72)]),
     ],
 )
@@ -189,7 +208,7 @@ def test_a_batch_is_filled_with_whole_groups_of_any_size():
     shapes = input_shapes(model)
     prompts = [Prompt([5, 6 + n], count, seed=0) for n, count in enumerate([1, 1, 2, 5, 1])]
     sample(model, prompts, batch_size=4, max_new_tokens=1)
-    assert shapes == [(3, 2), (1, 2), (1, 2)]
+    assert shapes == [(1, 1 + 3), (1, 2), (1, 2)]
     assert sample(model, []) == []
 
 

@@ -2,6 +2,7 @@
 
 from rlfuse.models._anchor import EMA_ALPHA, KL_THRESHOLD, Anchor, Snapshot, check_anchor
 from rlfuse.models._attention import model_arguments
+from rlfuse.models._decoding import TreeDecoder
 from rlfuse.models._head import OutputHead, Result
 from rlfuse.models._layers import causal_lm, checkpoint_layers, layers, output_layer
 from rlfuse.models._scoring import completion_mask, lay_out, policy_loss, run_head, score

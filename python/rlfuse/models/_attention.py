@@ -48,20 +48,25 @@ def model_arguments(lm: Any, batch: ModelInput) -> Iterator[dict[str, Any]]:
     if batch.tree is None:
         yield arguments
         return
-    _route_attention()
     config = lm.config.get_text_config()
     attention = TreeAttention(batch.tree, config, attention_layers(lm))
-    yield arguments | {
-        "position_ids": batch.tree.depths[None],
-        # Given four dimensions, transformers builds no mask. Nothing can attend with this one.
-        "attention_mask": batch.live.new_empty(1, 1, 0, 0),
-        "rlfuse_tree": TreeHandle(attention),
-    }
+    yield arguments | attention_arguments(TreeHandle(attention), batch.tree.depths[None])
     if len(attention.callers) < min(len(attention.modules), config.num_hidden_layers):
         raise ValueError(
             f"groups can't be used with this {type(lm).__name__}: some of its layers don't pass "
             "their keyword arguments on to transformers' attention interface"
         )
+
+
+def attention_arguments(attention: Any, positions: Tensor) -> dict[str, Any]:
+    """Return the keywords that make a model attend through `attention.attend`."""
+    _route_attention()
+    return {
+        "position_ids": positions,
+        # Given four dimensions, transformers builds no mask. Nothing can attend with this one.
+        "attention_mask": positions.new_empty(1, 1, 0, 0, dtype=torch.bool),
+        "rlfuse_tree": attention,
+    }
 
 
 @functools.cache

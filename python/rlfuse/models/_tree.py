@@ -109,14 +109,14 @@ def arrange(
         order, shared = trie_order(rows, numbers)
         unique = sum(host_lengths) - sum(shared)
         if any(shared) and unique <= (1 - _LEAST_SAVING) * count * longest:
-            packed, tree = _build_tree(rows, order, shared, input_ids.device)
+            packed, tree = build_tree(rows, order, shared, input_ids.device)
             source = tree.paths.gather(1, previous)
             return ModelInput(packed.to(input_ids.dtype)[None], source, live, live_count, tree)
     starts = torch.arange(count, device=input_ids.device)[:, None] * longest
     return ModelInput(tokens[:, :longest].contiguous(), starts + previous, live, live_count)
 
 
-def _build_tree(
+def build_tree(
     rows: list[np.ndarray], order: list[int], shared: list[int], device: torch.device
 ) -> tuple[Tensor, Tree]:
     """Return the tree's tokens, and the tree."""

@@ -5,7 +5,7 @@ from rlfuse.ops._custom_objective import CustomObjective, Tokens
 from rlfuse.ops._full_kl import full_kl
 from rlfuse.ops._gae import discounted_returns, gae
 from rlfuse.ops._group_advantages import group_advantages, robust_weights
-from rlfuse.ops._head import GPU_CHUNK_ROWS
+from rlfuse.ops._head import GPU_CHUNK_ROWS, has_mixed_matmul
 from rlfuse.ops._inputs import GroupIds, group_numbers
 from rlfuse.ops._linear_adpo_loss import linear_adpo_loss
 from rlfuse.ops._linear_cross_entropy import linear_cross_entropy

@@ -8,19 +8,25 @@ import inspect
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from rlfuse.models import TreeDecoder
 from rlfuse.ops import token_logprobs
 from rlfuse.rollout._checkpoint import end_token_ids
 from rlfuse.rollout._records import Completion, Prompt, Sampling, Support
 
 _SHARED_TOKENS = 64  # a shorter common prefix isn't worth a call of its own
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # vLLM pins an older transformers
+_LARGE_WEIGHT = 2**16  # for a smaller one, oneDNN's longer call doesn't pay
+_BLOCK = 256  # tokens
+_RANKED = (256, 4096)  # tokens to try for top-p, before all
 
 
 class TransformersSampler:
@@ -30,17 +36,15 @@ class TransformersSampler:
         self.tokenizer = tokenizer
         self._batch_size = batch_size
         self.end_ids = end_token_ids(model, tokenizer)
-        self._accepted = set(inspect.signature(model.forward).parameters)
-        self._cache_name = next((name for name in _CACHE_NAMES if name in self._accepted), "cache")
-        self._can_pad = "position_ids" in self._accepted  # else padding could shift its positions
-        self._can_pad_within = self._can_pad and _attends_to_all(model)
+        self._can_pad = _takes_positions(model)
 
     def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Completion]]:
         """Return each prompt's completions. A batch holds whole groups, and at least one."""
         self._move(self._device)
         groups: list[list[Completion]] = [[] for _ in prompts]
         for batch in self._batches(prompts):
-            completions = iter(self._decode([prompts[index] for index in batch], sampling))
+            with torch.no_grad(), _onednn_matmuls(self._model):
+                completions = iter(self._decode([prompts[index] for index in batch], sampling))
             for index in batch:
                 groups[index] = [next(completions) for _ in range(prompts[index].count)]
         return groups
@@ -78,37 +82,19 @@ class TransformersSampler:
             room -= prompt.count
         return batches
 
-    def _prefill(self, prompts: Sequence[tuple[int, ...]]) -> tuple[Tensor, Any, Tensor]:
-        """Return the logits, cache and mask of distinct prompts, computing a common prefix once."""
-        shared = _common_length(prompts) if self._can_pad_within and len(prompts) > 1 else 0
-        shared = shared if shared >= _SHARED_TOKENS else 0
-        width = max(map(len, prompts))
-        padded = [p[:shared] + (-1,) * (width - len(p)) + p[shared:] for p in prompts]
-        ids = torch.tensor(padded, device=self._device)
-        ids, mask = ids.clamp(min=0), (ids >= 0).long()
-        cache = None
-        if shared:
-            _, cache = self._forward(ids[:1, :shared], mask[:1, :shared], None)
-            cache.reorder_cache(ids.new_zeros(len(prompts)))
-        return *self._forward(ids[:, shared:], mask, cache), mask
-
-    @torch.no_grad()
     def _decode(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
-        device = self._device
         distinct: dict[tuple[int, ...], int] = {}
-        sources = [distinct.setdefault(tuple(prompt.tokens), len(distinct)) for prompt in prompts]
-        logits, cache, mask = self._prefill(list(distinct))
+        numbers = [distinct.setdefault(tuple(prompt.tokens), len(distinct)) for prompt in prompts]
+        sources = np.repeat(numbers, [prompt.count for prompt in prompts]).tolist()
+        kind = TreeDecoder if TreeDecoder.suits(self._model) else CacheDecoder
+        decoder = kind(self._model, list(distinct), sources)
+        draws = torch.cat([_draws(prompt, sampling) for prompt in prompts]).to(self._device)
 
-        rows = torch.tensor(np.repeat(sources, [prompt.count for prompt in prompts]), device=device)
-        cache.reorder_cache(rows)
-        logits, mask = logits[rows], mask[rows]
-        draws = torch.cat([_draws(prompt, sampling) for prompt in prompts]).to(device)
-
-        completions = [Completion() for _ in rows]
+        completions = [Completion() for _ in sources]
         running = completions
         sets: dict[int, list[np.ndarray]] = defaultdict(list)  # by `id` of the completion
         for step in range(sampling.max_new_tokens):
-            tokens, logprobs, kept = _choose(logits, draws[:, step], sampling)
+            tokens, logprobs, kept = _choose(decoder.logits, draws[:, step], sampling)
             if kept is not None:
                 for one, ids in zip(running, kept_ids(kept), strict=True):
                     sets[id(one)].append(ids)
@@ -122,35 +108,13 @@ class TransformersSampler:
             if not keep or step == sampling.max_new_tokens - 1:
                 break
             if len(keep) < len(running):
-                rows = torch.tensor(keep, device=device)
-                cache.reorder_cache(rows)
-                running = [running[row] for row in keep]
-                tokens, mask, draws = tokens[rows], mask[rows], draws[rows]
-            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
-            logits, cache = self._forward(tokens[:, None], mask, cache)
+                keep = decoder.keep(keep)
+                running, tokens, draws = [running[row] for row in keep], tokens[keep], draws[keep]
+            decoder.step(tokens)
         if sets:
             for one in completions:
                 one.support = Support.of(sets[id(one)])
         return completions
-
-    def _forward(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        optional = {"position_ids": positions, "logits_to_keep": 1}
-        # Each family knows what its cached steps take: Mamba's, for one, must not get the mask.
-        inputs = self._model.prepare_inputs_for_generation(
-            ids,
-            attention_mask=mask,
-            use_cache=True,
-            is_first_iteration=cache is None,
-            **{self._cache_name: cache},
-            **{name: value for name, value in optional.items() if name in self._accepted},
-        )
-        output = self._model(**inputs)
-        cache = getattr(output, self._cache_name, None)
-        if cache is None:
-            name = type(self._model).__name__
-            raise ValueError(f"model.path: {name} keeps no transformers cache to sample with")
-        return output.logits[:, -1].float(), cache
 
     def _has_ended(self, tokens: list[int], stop: tuple[str, ...]) -> bool:
         if tokens[-1] in self.end_ids:
@@ -161,6 +125,86 @@ class TransformersSampler:
         reach = max(len(text.encode()) for text in stop) + 1
         tail = self.tokenizer.decode(tokens[-reach:])
         return any(text in tail for text in stop)
+
+
+class CacheDecoder:
+    """As `TreeDecoder`, for any model: through its own cache, with a copy of it for each row."""
+
+    def __init__(
+        self, model: Any, prompts: Sequence[tuple[int, ...]], sources: Sequence[int]
+    ) -> None:
+        self._model, self._cache = model, cast(Any, None)
+        self._accepted = set(inspect.signature(model.forward).parameters)
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._accepted), "cache")
+        shared = _common_length(prompts) if len(prompts) > 1 and _attends_to_all(model) else 0
+        shared = shared if shared >= _SHARED_TOKENS else 0
+        width = max(map(len, prompts))
+        padded = [p[:shared] + (-1,) * (width - len(p)) + p[shared:] for p in prompts]
+        ids = torch.tensor(padded, device=model.device)
+        ids, self._mask = ids.clamp(min=0), (ids >= 0).long()
+        if shared:
+            self._forward(ids[:1, :shared], self._mask[:1, :shared])
+            self._cache.reorder_cache(ids.new_zeros(len(prompts)))
+        self.logits = self._forward(ids[:, shared:], self._mask)[list(sources)]
+        self.keep(sources)
+
+    def keep(self, rows: Sequence[int]) -> list[int]:
+        index = torch.tensor(rows, device=self._mask.device)
+        self._cache.reorder_cache(index)
+        self._mask = self._mask[index]
+        return list(rows)
+
+    def step(self, tokens: Tensor) -> None:
+        self._mask = nn.functional.pad(self._mask, (0, 1), value=1)
+        self.logits = self._forward(tokens[:, None], self._mask)
+
+    def _forward(self, ids: Tensor, mask: Tensor) -> Tensor:
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        optional = {"position_ids": positions, "logits_to_keep": 1}
+        # Each family knows what its cached steps take: Mamba's, for one, must not get the mask.
+        inputs = self._model.prepare_inputs_for_generation(
+            ids,
+            attention_mask=mask,
+            use_cache=True,
+            is_first_iteration=self._cache is None,
+            **{self._cache_name: self._cache},
+            **{name: value for name, value in optional.items() if name in self._accepted},
+        )
+        output = self._model(**inputs)
+        self._cache = getattr(output, self._cache_name, None)
+        if self._cache is None:
+            name = type(self._model).__name__
+            raise ValueError(f"model.path: {name} keeps no transformers cache to sample with")
+        return cast(Tensor, output.logits[:, -1].float())
+
+
+@contextmanager
+def _onednn_matmuls(model: Any) -> Iterator[None]:
+    """For the few rows of a step, torch's usual MKL takes up to twice as long."""
+    on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    suits = on_x86 and model.device.type == "cpu" and torch.backends.mkldnn.is_available()
+    layers = [
+        module
+        for module in (model.modules() if suits else ())
+        if type(module) is nn.Linear
+        and module.weight.dtype == torch.float32
+        and module.weight.numel() >= _LARGE_WEIGHT
+        and "forward" not in vars(module)
+    ]
+    for layer in layers:
+        vars(layer)["forward"] = partial(_onednn_linear, layer.weight, layer.bias)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]
+
+
+def _onednn_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Any:
+    if not x.numel():  # an expert that no token chose
+        return nn.functional.linear(x, weight, bias)
+    # The public way to oneDNN needs a second copy of the weight, in its own layout.
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def as_tensors(weights: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
@@ -177,10 +221,23 @@ def kept_probs(logits: Tensor, sampling: Sampling) -> Tensor:
         logits = logits.masked_fill(logits < least, -math.inf)
     probs = torch.softmax(logits, -1)
     if sampling.top_p < 1:
-        ranked, order = probs.sort(descending=True, stable=True)
-        outside = ranked.cumsum(-1) - ranked >= sampling.top_p
-        probs = probs.scatter(1, order, ranked.masked_fill(outside, 0))
+        probs.masked_fill_(_outside_top_p(probs, sampling.top_p), 0)
     return probs
+
+
+def _outside_top_p(probs: Tensor, top_p: float) -> Tensor:
+    """Sorts only the likeliest tokens where they are enough. Of equal ones, low ids come first."""
+    for count in (*_RANKED, probs.shape[1]):
+        ranked = probs.topk(min(count, probs.shape[1])).values
+        inside = ranked.cumsum(1) - ranked < top_p
+        if not inside[:, -1].any():
+            break
+    least = ranked.gather(1, inside.sum(1, keepdim=True) - 1)
+    outside, tied = probs < least, ranked == least
+    if (tied & ~inside).any():
+        equal = probs == least
+        outside |= equal & (equal.cumsum(1) > (tied & inside).sum(1, keepdim=True))
+    return outside
 
 
 def kept_ids(kept: Tensor) -> list[np.ndarray]:
@@ -189,11 +246,17 @@ def kept_ids(kept: Tensor) -> list[np.ndarray]:
     return np.split(ids.copy(), np.searchsorted(rows, np.arange(1, len(kept))))
 
 
+def _takes_positions(model: Any) -> bool:
+    """Else padding could shift its positions."""
+    return "position_ids" in inspect.signature(model.forward).parameters
+
+
 def _attends_to_all(model: Any) -> bool:
     """Windows and recurrent layers count the padding between a common prefix and the rest."""
     config = model.config.get_text_config()
     return (
-        model.is_backend_compatible()
+        _takes_positions(model)
+        and model.is_backend_compatible()
         and config._attn_implementation in ("sdpa", "eager")
         and not getattr(model, "_is_stateful", False)
         and not getattr(config, "sliding_window", None)
@@ -226,11 +289,24 @@ def _choose(
     if sampling.temperature == 0:
         tokens = logits.argmax(-1)
         return tokens, token_logprobs(logits, tokens).logprobs, None
-    probs = kept_probs(logits / sampling.temperature, sampling)
-    # In fp32 a running sum near 1 would step over the rare tokens.
-    cumulative = probs.cumsum(-1, dtype=torch.float64)
-    tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:])[:, 0]
+    tempered = logits if sampling.temperature == 1 else logits / sampling.temperature
+    probs = kept_probs(tempered, sampling)
+    # A running sum over the whole vocabulary is slow, so find the draw's block first.
+    spare = -probs.shape[1] % _BLOCK
+    blocks = (nn.functional.pad(probs, (0, spare)) if spare else probs).unflatten(1, (-1, _BLOCK))
+    rows = torch.arange(len(probs), device=probs.device)
+    block, draws = _locate(blocks.sum(2), draws)
+    tokens = block * _BLOCK + _locate(blocks[rows, block], draws)[0]
     if sampling.with_support:
-        chosen = probs.gather(1, tokens[:, None])[:, 0] / cumulative[:, -1]
-        return tokens, chosen.log(), probs > 0
+        return tokens, (probs[rows, tokens] / probs.sum(1)).log(), probs > 0
     return tokens, token_logprobs(logits, tokens, temperature=sampling.temperature).logprobs, None
+
+
+def _locate(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the column that each row's draw falls in, and how far into it, again in (0, 1]."""
+    # In fp32 a running sum near 1 would step over the rare tokens.
+    edges = nn.functional.pad(weights.cumsum(1, dtype=torch.float64), (1, 0))
+    target = draws[:, None] * edges[:, -1:]
+    after = torch.searchsorted(edges, target)
+    start, stop = edges.gather(1, after - 1), edges.gather(1, after)
+    return after[:, 0] - 1, ((target - start) / (stop - start))[:, 0]
