@@ -52,6 +52,8 @@ class ActorProcess:
         os.environ.update(placement.environment)
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
         self._device = placement.device if torch.cuda.is_available() else "cpu"
+        if self._device == "cpu":  # torch reads it at its first allocation
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         self._store: dist.TCPStore | None = None
 
     def listen(self) -> tuple[str, int]:
