@@ -1,6 +1,7 @@
 import itertools
 import json
 import math
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -9,9 +10,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlfuse.backends._reference import ReferenceBackend
+from rlfuse.models._tree import arrange
 from rlfuse.rollout._checkpoint import load_model
-from rlfuse.rollout._records import Support
-from rlfuse.train._batches import SegmentRange, micro_batch_rows
+from rlfuse.rollout._records import Completion, SegmentBuilder, Support
+from rlfuse.train._batches import MicroBatch, make_batch, micro_batch_rows
 from rlfuse.train._ranks import local
 from support.learners import (
     PROMPT,
@@ -63,7 +65,7 @@ def count_forwards(learner):
 
 
 @pytest.mark.parametrize(
-    "limit", [{"micro_batch_tokens": 1}, {"micro_batch_tokens": 16}, {"micro_batch_rows": 2}]
+    "limit", [{"micro_batch_tokens": 1}, {"micro_batch_tokens": 8}, {"micro_batch_rows": 2}]
 )
 def test_micro_batches_change_the_calls_and_not_the_gradient(checkpoint, limit):
     whole = first_gradients(checkpoint, episodes())
@@ -74,17 +76,89 @@ def test_micro_batches_change_the_calls_and_not_the_gradient(checkpoint, limit):
     assert len(calls) >= 3
 
 
+def answers_to(*prompts, count=4):
+    """A group for each prompt, whose answers of 3 tokens have nothing in common."""
+    return [
+        task_group(*(attempt(n, segment(tuple(prompt), (60 + n,) * 3)) for n in range(count)))
+        for prompt in prompts
+    ]
+
+
+@pytest.mark.parametrize("as_trees", [False, True])
 @pytest.mark.parametrize("ranks", [1, 2, 3, 8])
 @pytest.mark.parametrize("count", [0, 1, 5, 40])
-def test_ranks_get_as_many_micro_batches_within_the_budget_and_each_row_once(ranks, count):
-    lengths = torch.randint(2, 60, (count,), generator=torch.Generator().manual_seed(0)).tolist()
-    rows = [SegmentRange(0, length, index, 0) for index, length in enumerate(lengths)]
-    shares = [micro_batch_rows(rows, rank, ranks, 50, 3) for rank in range(ranks)]
-    assert len(set(map(len, shares))) == 1
-    assert [row for share in shares for run in share for row in run] == rows
-    for run in (run for share in shares for run in share if len(run) > 1):
-        assert len(run) <= 3
-        assert len(run) * max(row.length for row in run) <= 50
+def test_ranks_get_as_many_micro_batches_within_the_budget_and_each_row_once(
+    ranks, count, as_trees
+):
+    random = np.random.default_rng(0)
+    prompts = [(random.random(random.integers(1, 60)) < 0.05).tolist() for _ in range(count)]
+    batch = make_batch(answers_to(*prompts, count=2))
+    shares = micro_batch_rows(batch, ranks, 50, 5, as_trees=as_trees)
+    assert (len(shares), len(set(map(len, shares)))) == (ranks, 1)
+    runs = [run for share in shares for run in share]
+    assert Counter(row for run in runs for row in run) == Counter(batch.rows)
+    for micro in (MicroBatch(batch, run, "cpu") for run in runs if len(run) > 1):
+        real = torch.ones_like(micro.loss_mask)
+        assert len(micro.input_ids) <= 5
+        assert (
+            arrange(micro.input_ids, real, micro.loss_mask, "auto", as_trees).input_ids.numel()
+            <= 50
+        )
+
+
+@pytest.mark.parametrize(
+    ("budget", "expected"),
+    [(64, [10 + 3 * 18]), (63, [10 + 2 * 18, 28]), (45, [28] * 3), (24, [24] * 6)],
+)
+def test_a_pass_is_filled_with_unique_tokens_and_cuts_no_tree_that_fits(
+    checkpoint, budget, expected
+):
+    groups = answers_to(*([*range(10, 20), *[n] * 10] for n in (30, 40, 50)))
+    ours = learner_of(checkpoint, micro_batch_tokens=budget)
+    calls = count_forwards(ours)
+    ours.update(groups)
+    assert calls == expected
+
+
+def test_a_model_that_cannot_share_is_given_padded_rows_within_the_budget(tmp_path):
+    ours = learner_of(save_checkpoint(tmp_path, tiny_model("bloom")), micro_batch_tokens=50)
+    calls = count_forwards(ours)
+    with pytest.warns(UserWarning, match="unshared"):
+        ours.update(answers_to(range(10, 30)))
+    assert calls == [2 * 22] * 2
+
+
+@pytest.mark.parametrize(
+    ("prompts", "count", "ranks", "budget", "sizes"),
+    [
+        ([[5] * 90, [6] * 100], 8, 2, 999, [[8], [8]]),
+        ([[5] * 90], 8, 4, 999, [[2]] * 4),
+        ([[5] * 900], 20, 1, 999, [[17, 3]]),  # the head's padded rows have a limit too
+    ],
+)
+def test_a_tree_is_divided_only_for_a_reason(prompts, count, ranks, budget, sizes):
+    batch = make_batch(answers_to(*prompts, count=count))
+    shares = micro_batch_rows(batch, ranks, budget, None, as_trees=True)
+    assert [list(map(len, share)) for share in shares] == sizes
+
+
+def test_turns_whose_history_was_rewritten_are_branches_of_one_tree(checkpoint):
+    def episode(reward, thought):
+        """The history keeps each turn's action, and drops the thought before it."""
+        builder, history = SegmentBuilder(), list(range(10, 30))
+        for action in (40, 41, 42):
+            builder.add(history, Completion([thought, thought, action], [-4.0] * 3))
+            history += [action, 9]
+        return attempt(reward, *builder.build())
+
+    groups = [task_group(episode(1, 50), episode(0, 51))]
+    ours = learner_of(checkpoint, name="rloo", micro_batch_tokens=36)
+    calls, steps = count_forwards(ours), watch_steps(ours._policy)
+    ours.update(groups)
+    assert calls == [20 + 2 * 2 + 6 * 2]
+    model = tiny_model()
+    right, wrong = plain_scores(model, groups).logprobs.sum(1)
+    assert_same_gradients(steps[0].gradients, gradients(model, (wrong - right) / 2))
 
 
 def test_advantages_come_from_the_fused_kernel_and_keep_small_gaps(checkpoint, monkeypatch):

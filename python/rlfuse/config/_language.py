@@ -542,8 +542,8 @@ class TrainSection(LoopSection):
     )
     micro_batch_tokens: int = key(
         2048,
-        "padded tokens per backward pass; changes memory, and of the update only what "
-        "`sample_below` draws",
+        "tokens that the model computes in a pass, where a shared one counts once; changes memory, "
+        "and of the update only what `sample_below` draws",
         at_least(1),
         free=True,
     )

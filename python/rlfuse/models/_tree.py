@@ -82,6 +82,12 @@ def trie_order(
     return order, shared
 
 
+def computed_tokens(rows: int, longest: int, total: int, unique: int) -> int:
+    """Count the tokens that the model gets for rows that may share: their tree's, or all padded."""
+    pays = unique < total and unique <= (1 - _LEAST_SAVING) * rows * longest
+    return unique if pays else rows * longest
+
+
 def arrange(
     input_ids: Tensor, real: Tensor, wanted: Tensor, groups: Groups | None, share: bool
 ) -> ModelInput:
@@ -107,8 +113,8 @@ def arrange(
     if host_tokens is not None:
         rows = [row[:n] for row, n in zip(host_tokens.numpy(), host_lengths, strict=True)]
         order, shared = trie_order(rows, numbers)
-        unique = sum(host_lengths) - sum(shared)
-        if any(shared) and unique <= (1 - _LEAST_SAVING) * count * longest:
+        total = sum(host_lengths)
+        if computed_tokens(count, longest, total, total - sum(shared)) < count * longest:
             packed, tree = build_tree(rows, order, shared, input_ids.device)
             source = tree.paths.gather(1, previous)
             return ModelInput(packed.to(input_ids.dtype)[None], source, live, live_count, tree)

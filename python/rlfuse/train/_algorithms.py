@@ -352,7 +352,7 @@ class Critic(Network):
         return result.loss, [values]
 
     def _values(self, micro: MicroBatch) -> Tensor:
-        return self.model(micro.input_ids, micro.loss_mask, micro.groups)
+        return self.model(micro.input_ids, micro.loss_mask, "auto")
 
 
 def _variance(batch: Batch, values: Tensor) -> float:

@@ -3,22 +3,28 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rlfuse.models import computed_tokens, trie_order
 from rlfuse.rollout import Group, Segment, Support, Trajectory
+
+# The head gets a hidden state for each position of the padded rows, shared or not. This many of
+# them take less memory than one layer keeps for a token.
+_MOST_PADDED = 16
 
 
 @dataclass(frozen=True)
 class SegmentRange:
-    """A segment, as a range of the batch's tokens."""
+    """A segment up to its last sampled token, as a range of the batch's tokens."""
 
     start: int
     length: int
     trajectory: int
-    group: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +84,8 @@ def make_batch(groups: Sequence[Group]) -> Batch:
     for index, one in enumerate(trajectories):
         for segment in one.segments:
             if any(segment.sampled) and math.isfinite(one.reward):
-                rows.append(SegmentRange(start, len(segment.tokens), index, numbers[index]))
+                length = len(segment.tokens) - segment.sampled[::-1].index(True)
+                rows.append(SegmentRange(start, length, index))
             start += len(segment.tokens)
     return Batch(
         tokens=_flat((segment.tokens for segment in segments), torch.int64),
@@ -154,7 +161,6 @@ class MicroBatch:
         self._real = columns < lengths[:, None]
         self._places = (starts[:, None] + columns)[self._real]
         self._device, self._rows, self._support = device, rows, batch.support
-        self.groups = [row.group for row in rows] or [0]
         self.input_ids = self.take(batch.tokens)
         self.loss_mask = self.take(batch.live)
 
@@ -178,34 +184,62 @@ class MicroBatch:
 
 
 def micro_batch_rows(
-    rows: Sequence[SegmentRange], rank: int, ranks: int, max_tokens: int, max_rows: int | None
-) -> list[Sequence[SegmentRange]]:
-    """Return this rank's runs of rows. Every rank gets as many, as FSDP2 would hang otherwise."""
-    runs = [list(_runs(share, max_tokens, max_rows)) for share in _shares(rows, ranks)]
-    return [*runs[rank], *[()] * (max(map(len, runs)) - len(runs[rank]))]
+    batch: Batch, ranks: int, max_tokens: int, max_rows: int | None, *, as_trees: bool
+) -> list[list[list[SegmentRange]]]:
+    """Return each rank's micro-batches. All get as many, as FSDP2 would hang otherwise.
+
+    With `as_trees`, the model computes once what the rows of a micro-batch begin with.
+    """
+    tokens, rows = batch.tokens.numpy(), batch.rows
+    inputs = [tokens[row.start : row.start + row.length - 1] for row in rows]
+    order, shared = trie_order(inputs) if as_trees else (range(len(rows)), [0] * len(rows))
+    packer = _Packer([len(inputs[index]) for index in order], shared)
+    shares = [
+        [[rows[index] for index in sorted(order[a:b])] for a, b in pairwise(cuts)]
+        for cuts in (packer.cuts(*share, max_tokens, max_rows) for share in packer.shares(ranks))
+    ]
+    return [share + [[]] * (max(map(len, shares)) - len(share)) for share in shares]
 
 
-def _shares(rows: Sequence[SegmentRange], ranks: int) -> list[list[SegmentRange]]:
-    """About as many tokens for each rank. Neighbours stay together, as they share a prompt."""
-    shares: list[list[SegmentRange]] = [[] for _ in range(ranks)]
-    total, before = sum(row.length for row in rows), 0
-    for row in rows:
-        shares[(before + row.length // 2) * ranks // total].append(row)
-        before += row.length
-    return shares
+class _Packer:
+    """Cuts rows in their trie's order, where a cut before row `i` repeats `shared[i]` tokens."""
 
+    def __init__(self, lengths: list[int], shared: list[int]) -> None:
+        self._lengths, self._shared = lengths, np.array([*shared, 0])
+        self._total_before = np.cumsum([0, *lengths])
+        self._unique_before = self._total_before - np.cumsum([0, *shared])
 
-def _runs(
-    rows: Sequence[SegmentRange], max_tokens: int, max_rows: int | None
-) -> Iterator[Sequence[SegmentRange]]:
-    """Yield runs that fit `max_tokens`, padding included. A longer row goes alone."""
-    run: list[SegmentRange] = []
-    width = 0
-    for row in rows:
-        if run and (len(run) == max_rows or (len(run) + 1) * max(width, row.length) > max_tokens):
-            yield run
-            run, width = [], 0
-        run.append(row)
-        width = max(width, row.length)
-    if run:
-        yield run
+    def _unique(self, start: int, stop: Any) -> Any:
+        return self._unique_before[stop] - self._unique_before[start] + self._shared[start]
+
+    def shares(self, ranks: int) -> Iterator[tuple[int, int]]:
+        """Yield each rank's stretch. A tree is divided only where the busiest rank gains by it."""
+        start, end = 0, len(self._lengths)
+        for later in reversed(range(ranks)):
+            stop = end
+            if later and start < end:
+                stops = np.arange(start + 1, end + 1)
+                rest = (self._unique_before[end] - self._unique_before[stops]) / later
+                busiest = np.maximum(self._unique(start, stops), rest + self._shared[stops])
+                stop = int(stops[busiest.argmin()])
+            yield start, stop
+            start = stop
+
+    def cuts(self, start: int, stop: int, max_tokens: int, max_rows: int | None) -> list[int]:
+        """Join neighbours while they fit, first those that share most: a tree that fits is whole.
+
+        Returns the bounds of the runs. A row that is too long goes alone.
+        """
+        before = {cut: cut - 1 for cut in range(start, stop + 1)}
+        after = {cut: cut + 1 for cut in before}
+        widths = dict(enumerate(self._lengths[start:stop], start))  # by a run's first row
+        for cut in sorted(range(start + 1, stop), key=lambda cut: -self._shared[cut]):
+            a, b = before[cut], after[cut]
+            count, width = b - a, max(widths[a], widths[cut])
+            total = self._total_before[b] - self._total_before[a]
+            computed = computed_tokens(count, width, total, self._unique(a, b))
+            fits = max(computed, count * width / _MOST_PADDED) <= max_tokens
+            if fits and count <= (max_rows or count):
+                after[a], before[b], widths[a] = b, a, width
+                del before[cut]
+        return list(before)

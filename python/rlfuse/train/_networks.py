@@ -110,6 +110,7 @@ class Network:
             add_adapters(lm, config.model)
         if config.model.gradient_checkpointing:
             checkpoint_layers(lm)
+        self.packs_trees = models.sharing_obstacle(lm, lm) is None
         self.model: Any = wrap(lm) if wrap else lm
 
         dtype, offload = getattr(torch, config.model.dtype), config.model.offload
@@ -128,7 +129,8 @@ class Network:
         ranks = self._ranks
         limits = self._config.micro_batch_tokens, self._config.micro_batch_rows
         flat = torch.zeros(results, len(batch.tokens))
-        for rows in micro_batch_rows(batch.rows, ranks.rank, ranks.size, *limits):
+        shares = micro_batch_rows(batch, ranks.size, *limits, as_trees=self.packs_trees)
+        for rows in shares[ranks.rank]:
             micro = MicroBatch(batch, rows, ranks.device)
             with torch.autocast(ranks.device.type, torch.bfloat16, enabled=self._autocast):
                 loss, outputs = one_pass(micro)
@@ -215,7 +217,7 @@ class PolicyNetwork(Network):
         return {
             "input_ids": micro.input_ids,
             "loss_mask": micro.loss_mask,
-            "groups": micro.groups,
+            "groups": "auto",
             "temperature": self._temperature,
             "sample_below": sample_below,
             "support": micro.support(),
