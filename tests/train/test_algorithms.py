@@ -399,8 +399,8 @@ def test_robust_grpo_reports_its_worst_domain_and_names_a_missing_column(checkpo
     update = learner_of(checkpoint, name="robust_grpo", group_key="topic").update(single_turns())
     assert update.metrics["robust/domains"] == 2
     assert update.metrics["robust/worst_reward"] == pytest.approx(3.5 / 6)
-    assert not update.notes
-    (note,) = learner_of(checkpoint, name="robust_grpo").update(single_turns()).notes
+    assert not any("the worst" in note for note in update.notes)
+    note, *_ = learner_of(checkpoint, name="robust_grpo").update(single_turns()).notes
     assert "same data_source" in note
     with pytest.raises(ValueError, match=r"a task has no 'level'; .* data_source, topic"):
         learner_of(checkpoint, group_key="level").update(single_turns())

@@ -295,24 +295,27 @@ def test_a_critics_gradient_that_is_not_finite_is_skipped_too(checkpoint):
     assert_identical(ours.state_dict()["algorithm"], before)
 
 
+def notes_on_keys(checkpoint, **keys):
+    """Of a second step, as the first also notes that the groups' log-probs are made up."""
+    ours = learner_of(checkpoint, **keys)
+    ours.update([group(1, 0)])
+    return ours.update([group(1, 0)]).notes
+
+
 def test_keys_that_change_nothing_get_a_note(checkpoint):
-    clips, offload = learner_of(checkpoint, clip_high=0.3, offload=True).update([group(1, 0)]).notes
+    clips, offload = notes_on_keys(checkpoint, clip_high=0.3, offload=True)
     assert "clips and target_kl never act" in clips
     assert "model.offload saves nothing" in offload
-    (renamed,) = (
-        learner_of(checkpoint, name="rloo", advantage="grpo", reduction="token-mean")
-        .update([group(1, 0)])
-        .notes
-    )
+    (renamed,) = notes_on_keys(checkpoint, name="rloo", advantage="grpo", reduction="token-mean")
     assert renamed.endswith("sets rloo apart, so this is grpo")
-    assert not learner_of(checkpoint, clip_high=0.3, epochs=2).update([group(1, 0)]).notes
+    assert not notes_on_keys(checkpoint, clip_high=0.3, epochs=2)
 
 
 @pytest.mark.parametrize("narrowing", [{"top_p": 0.9}, {"top_k": 5}], ids=str)
 def test_top_p_or_top_k_without_replay_gets_a_note(checkpoint, narrowing):
-    (note,) = learner_of(checkpoint, **narrowing).update([group(1, 0)]).notes
+    (note,) = notes_on_keys(checkpoint, **narrowing)
     assert "so it is biased; rollout.replay_support=true" in note
-    assert not learner_of(checkpoint, replay_support=True, **narrowing).update([group(1, 0)]).notes
+    assert not notes_on_keys(checkpoint, replay_support=True, **narrowing)
 
 
 @pytest.mark.parametrize("name", ["grpo", "gspo", "adpo"])  # GSPO takes two passes here
@@ -364,7 +367,7 @@ def test_a_resumed_learner_goes_on_bit_for_bit(checkpoint, tmp_path, case, done)
     ("keys", "change", "message"),
     [
         ({"name": "ppo"}, {}, "another algorithm"),
-        ({"lora_rank": 2}, {}, "another model: lm_head.weight is .101, 32. there and absent here"),
+        ({"lora_rank": 2}, {}, "another model: .*lora_A.* is absent there and .2, 48. here"),
         ({}, {"version": 2}, "has format version 2"),
     ],
 )

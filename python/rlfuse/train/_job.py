@@ -61,7 +61,8 @@ class Update:
     backend: str
     metrics: Mapping[str, float] = field(default_factory=dict)  # only ever logged
     notes: Sequence[str] = ()  # for the user
-    advantages: Sequence[float] = ()  # each trajectory's mean; NaN for one that taught nothing
+    # Each trajectory's mean. One that taught nothing has NaN, which equals nothing.
+    advantages: Sequence[float] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
