@@ -112,6 +112,8 @@ def test_columns_by_name():
         ({"question": "Who? (A) Al (B) Bo", "choices": ["Al", "Bo"], "answer": "B"}, None),
         ({"question": "?", "choices": {"label": ["A"], "text": ["Al"]}}, "?\n\nA. Al"),
         ({"question": "Who?", "A": "Al", "B": "Bo", "answer": "B"}, "Who?\n\nA. Al\nB. Bo"),
+        ({"question": "Who?", "choices": "['Al', 'Bo']", "answer": "B"}, "Who?\n\nA. Al\nB. Bo"),
+        ({"question": "Who?", "choices": "[a] Al [b] Bo"}, "Who?\n\n[a] Al [b] Bo"),
         ({"question": "a + b?", "a": 1, "b": 2}, None),
     ],
 )

@@ -29,6 +29,7 @@ def test_reasoning_is_never_graded(reward):
         "<think><answer>6</answer></think><answer> 8",
         "<think>6</think>8<think>or 6</think>",
         "<reasoning>The answer is 6</reasoning><answer>8</answer> out of 6",
+        "\u25c1think\u25b7The answer is 6\u25c1/think\u25b7<ANSWER>8</ANSWER> of 6",
         "[THINK]The answer is 6[/THINK]8<|reserved_6|>",
         "<|channel|>analysis<|message|>6<|end|><|start|>assistant<|channel|>final<|message|>8",
     ):
@@ -88,6 +89,17 @@ NUMBERS = [  # a reply, its value, and a value that a careless reading gives
     (r"\boxed{60 \text{ km/h}}", "60", "0"),
     (r"\boxed{5}. No, wait: \boxed{7}", "7", "5"),
     (r"It is 7, to put in \boxed{}", "7", "0"),
+    (r"\boxed{1 / 2}", "0.5", "2"),
+    (r"$1 \over 4$", "0.25", "4"),
+    (r"\boxed{-\left(\nicefrac{1}{2}\right)}", "-0.5", "0.5"),
+    (r"$0.1\overline{6}$", "1/6", "6"),
+    ("There are 2.5e3 of them", "2500", "2.5"),
+    (r"\boxed{+3}", "3", "-3"),
+    ("It is minus 5.", "-5", "5"),
+    ("It is -R$ 40", "-40", "40"),
+    ("CHF 1'200", "1200", "200"),
+    (r"$2.5 \mathrm{~cm}$", "2.5", "2"),
+    ("#### 2nd step\nSo there are 18.", "18", "2"),
     ("#### Step 2\nSo there are 18.", "18", "2"),
     ("#### 2. Add them\nSo there are 18.", "18", "2"),
     ("#### 2.1 Totals\nSo there are 18.", "18", "2.1"),
@@ -106,6 +118,7 @@ def test_numbers_as_models_write_them(text, right, wrong):
         *(rf"\boxed{{{x}}}" for x in (r"2\sqrt{2}", "x + 2", "2x", "1, 2", "1 + 1", r"2\pi")),
         r"$\boxed{1}$ or $\boxed{2}$",
         r"$\sqrt{2}$",
+        r"$\binom{5}{2}$",
         r"$\frac{x}{2}$",
         "3^2",
         "(1/2)^2",
@@ -159,6 +172,10 @@ MATHS = [  # a right answer, another way to write it, and a wrong answer
     (r"$x \geqslant 2$", r"x \ge 2", "x > 2"),
     (r"$\$ 1,250$", "1250", "250"),
     (r"$12.5 \%$", "12.5", "125"),
+    (r"$2.5 \mathrm{~cm}$", "2.5", "2"),
+    (r"$\varnothing$", r"\emptyset", "0"),
+    (r"$\frac{1}{2}$ and 3", r"3, \frac12", r"\frac12"),
+    (r"4 $\sqrt{2}$", r"\sqrt{32}", r"\sqrt{2}"),
     ("9 (apples)", "9 apples", "8 apples"),
     ("1/2 (cup)", "0.5", "2"),
     ("3:30 (p.m.)", "3:30 PM", "1:10"),
@@ -180,6 +197,21 @@ def test_mathematics(gold, right, wrong):
         scores = [good_accuracy("", form % text, gold) for text in (gold, right, wrong)]
         assert scores == [1, 1, 0], form
     assert [equivalent("", f"The answer is {x}.", gold) for x in (right, wrong)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "text", ["It is $1.5 million.", r"\boxed{1.5 \text{ million km}}", "\u5171150\u4e07\u5143"]
+)
+def test_a_word_of_scale_may_be_the_questions_unit(text):
+    unscaled = "1.5" if "million" in text else "150"
+    for reward in (numeric, gsm8k, equivalent):
+        assert [reward("", text, gold) for gold in ("1500000", unscaled, "1500")] == [1, 1, 0]
+
+
+def test_a_choice_is_its_letter():
+    right = ["B", "The answer is (B).", "Answer: **B) 12 cm**", r"\boxed{\text{B. Bo}}", "Option B"]
+    wrong = ["A) B", "B) 12 or C) 13", "B or C", "Bo", "The answer is C. Not B"]
+    assert [text for text in right + wrong if equivalent("", text, "B")] == right
 
 
 def test_words_match_by_their_spelling():

@@ -1,10 +1,12 @@
 """The `Task` record, how a row's columns become one, and how it becomes a prompt's messages."""
 
+import ast
 import json
 import math
 import re
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
@@ -182,7 +184,7 @@ def _whole_problem(values: Mapping[str, Any], question: str, answer: str) -> str
 def _choices(values: Mapping[str, Any], answer: str) -> list[tuple[str, str]]:
     """Return each choice's label and text. They get letters only if the answer is a letter."""
     key = next((key for key in _CHOICE_KEYS if _lines(values.get(key))), None)
-    value = values[key] if key else None
+    value = _unquoted(values[key]) if key else None
     if key is None:
         named = ((_CHOICE_COLUMN.fullmatch(name), text) for name, text in values.items())
         value = {match[1].upper(): text for match, text in named if match}
@@ -202,6 +204,15 @@ def _choices(values: Mapping[str, Any], answer: str) -> list[tuple[str, str]]:
         )
     lettered = len(answer) == 1 and len(texts) <= len(ascii_uppercase)
     return [(f"{ascii_uppercase[n]}. " if lettered else "", text) for n, text in enumerate(texts)]
+
+
+def _unquoted(cell: Any) -> Any:
+    """A table has a list or an object as text, in JSON or as pandas prints it."""
+    if isinstance(cell, str) and cell.startswith(("[", "{")):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            if isinstance(value := ast.literal_eval(cell), list | dict) and len(_lines(value)) > 1:
+                return value
+    return cell
 
 
 def _lists(question: str, choices: Sequence[tuple[str, str]]) -> bool:

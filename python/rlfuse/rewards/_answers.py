@@ -11,6 +11,8 @@ _THINKING = {
     **{f"<{tag}>": f"</{tag}>" for tag in ("think", "thinking", "thought", "reasoning")},
     "<seed:think>": "</seed:think>",
     "[THINK]": "[/THINK]",
+    "<THINK>": "</THINK>",
+    "\u25c1think\u25b7": "\u25c1/think\u25b7",
     "<|begin_of_thought|>": "<|end_of_thought|>",
     "<|START_THINKING|>": "<|END_THINKING|>",
     "<|channel>thought": "<channel|>",
@@ -66,8 +68,8 @@ def answer_text(text: str, extra_info: Any) -> str:
 
     The closing tag may be missing, as it is a common stop string.
     """
-    _, tag, rest = content(text, extra_info).rpartition("<answer>")
-    return rest.partition("</answer>")[0].strip() if tag else rest
+    *before, rest = re.split("(?i)<answer>", content(text, extra_info))
+    return re.split("(?i)</answer>", rest)[0].strip() if before else rest
 
 
 def boxed(text: str) -> str | None:

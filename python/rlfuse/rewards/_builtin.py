@@ -13,6 +13,7 @@ from typing import Any
 
 from rlfuse.rewards._answers import answer_text, boxed, content, reply_parts
 from rlfuse.rewards._maths import (
+    CHOICE,
     final_form,
     is_equivalent,
     is_formula,
@@ -21,7 +22,14 @@ from rlfuse.rewards._maths import (
     is_readable,
     value_of,
 )
-from rlfuse.rewards._numbers import lone_term, marked_term, parse_number, terms, unwrap_text
+from rlfuse.rewards._numbers import (
+    lone_term,
+    marked_term,
+    parse_number,
+    readings,
+    terms,
+    unwrap_text,
+)
 
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 _TOKENIZERS = ("13a", "intl", "zh", "char", "none")  # sacrebleu's others need more, or a download
@@ -39,15 +47,16 @@ def numeric(
     """The answer's boxed number, or else its last, is right to within a relative `tolerance`."""
     if isinstance(tolerance, bool) or not isinstance(tolerance, int | float) or not tolerance >= 0:
         raise ValueError(f"tolerance must be a number, 0 or more, got {tolerance!r}")
-    gold, given = _gold_number(ground_truth), _final_number(answer_text(solution_str, extra_info))
-    return float(given is not None and abs(given - gold) <= Fraction(str(tolerance)) * abs(gold))
+    gold = _gold_number(ground_truth)
+    margin = Fraction(str(tolerance)) * abs(gold)
+    found = map(_final_number, readings(answer_text(solution_str, extra_info)))
+    return float(any(given is not None and abs(given - gold) <= margin for given in found))
 
 
 def gsm8k(data_source: str, solution_str: str, ground_truth: str, extra_info: Any = None) -> float:
     """The number after the answer's last `####` is right; without that mark, as `numeric`."""
-    marked = marked_term(answer := answer_text(solution_str, extra_info))
-    given = _final_number(answer) if marked is None else value_of(marked)
-    return float(given == _gold_number(ground_truth))
+    found = map(_marked_number, readings(answer_text(solution_str, extra_info)))
+    return float(_gold_number(ground_truth) in found)
 
 
 def exact(data_source: str, solution_str: str, ground_truth: str, extra_info: Any = None) -> float:
@@ -68,7 +77,8 @@ def equivalent(
     """
     if is_placeholder(final_form(gold := _gold_maths(ground_truth))):
         raise ValueError(f"can't read the right answer, {gold!r:.60}")
-    return float(is_equivalent(answer_text(solution_str, extra_info), gold))
+    answers = readings(answer_text(solution_str, extra_info))
+    return float(any(is_equivalent(answer, gold) for answer in answers))
 
 
 def calc_x(data_source: str, solution_str: str, ground_truth: str, extra_info: Any = None) -> float:
@@ -187,10 +197,13 @@ def suited_to(right_answers: Iterable[Any]) -> tuple[str, str]:
     numbers = kinds["number"] + kinds["quantity"]
     if "latex" in kinds:
         return "equivalent", f"some right answers are LaTeX, such as {examples['latex']:.40}"
+    if kinds.keys() - {"missing"} == {"letter"}:
+        return "equivalent", "the right answers are the letters of choices"
+    kinds["text"] += kinds["letter"]
     if numbers and not kinds["formula"] and not kinds["text"]:
         return "numeric", "the right answers are numbers"
     if kinds["quantity"] or numbers + kinds["formula"] >= max(kinds["text"], 1):
-        other = examples.get("formula") or examples["text"]
+        other = examples.get("formula") or examples.get("text") or examples["letter"]
         return "equivalent", f"the right answers aren't all plain numbers, as {other:.40} shows"
     return "exact", "most right answers are text, which a reply must match to the letter"
 
@@ -200,6 +213,8 @@ def _kind(gold: str) -> str:
         return "number"
     if is_placeholder(gold):  # every reward that can reports it
         return "missing"
+    if CHOICE.fullmatch(gold):
+        return "letter"
     if is_latex(gold):
         return "latex"
     if parse_number(gold) is not None:
@@ -211,6 +226,11 @@ def _final_number(answer: str) -> Fraction | None:
     if box := boxed(answer):
         return value_of(lone_term(box))
     return value_of(found[-1]) if (found := terms(answer)) else None
+
+
+def _marked_number(answer: str) -> Fraction | None:
+    marked = marked_term(answer)
+    return _final_number(answer) if marked is None else value_of(marked)
 
 
 def _repetition(text: str, size: int) -> float:

@@ -16,8 +16,15 @@ from typing import Any
 from rlfuse.rewards._answers import boxed, stated
 from rlfuse.rewards._numbers import parse_number, terms, tidy, unwrap_text
 
+CHOICE = re.compile(r"\(?([A-J])\)?")
+
+# A choice's letter, perhaps with its text, but with no other choice.
+_CHOSEN = re.compile(
+    r"(?i:option |choice )?\(?([A-J])(?:[).:](?!.*\b[A-J](?:[).:]|$)).*)?", re.DOTALL
+)
 _SPAN = re.compile(r"\$\$(.+?)\$\$|\$([^$]+)\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
 _CONNECTIVES = re.compile(r"(?:[\s,;.]|and|or)*+")
+_LOOSE_NUMBERS = re.compile(r"(?=.*\d)(?:[-+\d\s,;/=]|\.(?!\s)|and|or)*+", re.DOTALL)
 _COMMAND = re.compile(r"\\(?:begin|end|text\w*|math\w+|mbox|operatorname)\s*\{[^{}]*\}|\\[a-zA-Z]+")
 _WORD = re.compile(
     r"(?<!\w)(?!and\b|(?:arc)?(?:sin|cos|tan|sec|csc|cot)h?\b|(?:log|exp|sqrt|abs|inf)\b)"
@@ -33,6 +40,7 @@ _BRACKETED_UNIT = re.compile(r"\s\([^\W\d][a-zA-Z. ]+\)$")
 _PLACEHOLDER = re.compile(r"(?i:n/a|#n/a|nan|null|tbd|todo)|[\s?.\-_*$]*")
 _ARITHMETIC = re.compile(r"(?:[\d.+\-/^{}()\[\] ]|\\(?:frac|sqrt|pi|times|cdot)){1,40}")
 _EXPONENT = re.compile(r"(?<=[\d.])[eE](?=[-+]?\d)")
+_SCIENTIFIC = re.compile(r"(?<![\w.])\d++(?:\.\d++)?[eE][-+]?\d{1,3}(?!\d)")
 _HARMLESS = re.compile(r"[\d\s.+\-*/()]*|[\w\s+\-*/]*")  # names get no call or attribute
 
 _MAX_BITS = 20_000
@@ -52,6 +60,8 @@ def is_equivalent(answer: str, right_answer: str) -> bool:
         return False
     if _spelling(given) in (_spelling(gold), _spelling(_BRACKETED_UNIT.sub("", gold))):
         return True
+    if (letter := CHOICE.fullmatch(gold)) and (chosen := _CHOSEN.fullmatch(_plain(given))):
+        return letter[1] == chosen[1]
     if (number := parse_number(gold)) is not None and (other := parse_number(given)) is not None:
         if number == other:
             return True
@@ -64,7 +74,9 @@ def is_equivalent(answer: str, right_answer: str) -> bool:
         several = len(_spans(gold)) > 1
         read = _read(given, marked=box is not None, several=several, units=number is not None)
         if not read and box is None:
-            read = _parse(tidy(answer), units=number is not None, prose=True)
+            # In prose, math-verify would take 2e3 for 2.
+            prose = _SCIENTIFIC.sub(lambda match: f"{Decimal(match[0]):f}", tidy(answer))
+            read = _parse(prose, units=number is not None, prose=True)
         return bool(_math_verify().verify(right, read, timeout_seconds=None))
 
 
@@ -103,7 +115,7 @@ def as_a_reply(gold: str) -> str:
     """Write a right answer as a model would: mathematics in a box, without its `$` signs."""
     if not is_latex(gold) and parse_number(gold) is None:
         return gold
-    bare = _SPAN.sub(lambda span: "".join(span.groups("")), final_form(gold))
+    bare = _without_delimiters(final_form(gold))
     return f"The answer is $\\boxed{{{_BRACKETED_UNIT.sub('', bare).strip()}}}$."
 
 
@@ -140,10 +152,13 @@ def _evaluate(node: Any) -> Fraction:
     return exact if math.isclose(exact, root, rel_tol=1e-15) else root
 
 
+def _plain(text: str) -> str:
+    return re.sub(r"\$|\\[()\[\]]", "", unwrap_text(tidy(text))).strip().rstrip(".\u3002")
+
+
 def _spelling(text: str) -> str:
     """What is left of it without markup and spaces. Case counts only in formulas."""
-    text = re.sub(r"\$|\\[()\[\]]", "", unwrap_text(tidy(text))).strip().rstrip(".\u3002")
-    text = re.sub(r"\(([a-zA-Z. ]+)\)$", r" \1", text)
+    text = re.sub(r"\(([a-zA-Z. ]+)\)$", r" \1", _plain(text))
     if _has_words(text) or _NOT_ARITHMETIC.match(text):
         text = re.sub(r"(?<=[^\W\d])[.,!](?!\d)", "", text.casefold())
     return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(text.split()))
@@ -151,6 +166,10 @@ def _spelling(text: str) -> str:
 
 def _spans(text: str) -> list[str]:
     return ["".join(groups) for groups in _SPAN.findall(text.replace("\\$", ""))]
+
+
+def _without_delimiters(text: str) -> str:
+    return _SPAN.sub(lambda span: "".join(span.groups("")), text)
 
 
 def _has_words(text: str) -> bool:
@@ -183,7 +202,9 @@ def _read(text: str, *, marked: bool, several: bool = False, units: bool = False
         # A decimal stays one: math-verify rounds those before it compares.
         return [Float(str(Decimal(number.numerator) / number.denominator))]
     text = tidy(text)
-    if spans := _spans(text):
+    if (spans := _spans(text)) and _LOOSE_NUMBERS.fullmatch(_SPAN.sub(" ", text)):  # 4 $\pi$ or 3
+        text = re.sub(r"\b(?:and|or)\b", ",", _without_delimiters(text))
+    elif spans:
         if not (several or marked or _CONNECTIVES.fullmatch(_SPAN.sub("", text))):
             return []
         text = ", ".join(span.strip().rstrip(",.") for span in spans)

@@ -41,13 +41,19 @@ _TYPESETTING = _rules(
     (f"[{_SUPERSCRIPTS}]+", lambda run: f"^{{{run[0].translate(_LOWERED)}}}"),
     (r"\u221a(?:([\d.]*\d)|\(([^()]*+)\))", r"\\sqrt{\1\2}"),
     (r"\{([,.])\}", r"\1"),
-    (r"(?:,\\! *|\\[,;! ]|[~_\xa0\u2009\u202f])(?=\d{3}(?!\d))", lambda gap: _thousands(gap)),
+    (
+        r"(?:,\\! *|\\[,;! ]|[~_'\u2019\xa0\u2009\u202f])(?=\d{3}(?!\d))",
+        lambda gap: _thousands(gap),
+    ),
     (r"\\(?:left|right|displaystyle|q?quad)(?![a-z])|\\[$!]|\*\*(?<!\d\*\*)|\*\*(?!\d)", ""),
-    (r"\\\\|\\[,;: ]", lambda space: space[0] if space[0] == "\\\\" else " "),
-    (r"\\[dtc]frac", r"\\frac"),
+    (r"\\\\|\\[,;: ]|~", lambda space: space[0] if space[0] == "\\\\" else " "),
+    (r"\\(?:[dtcs]|nice)(frac|binom)", r"\\\1"),
+    (r"(?<![^{$(=])( ?-?)([\d.]++) ?\\over ?([\d.]*\d)(?= ?(?:[}$]|\\\)|\Z))", r"\1\\frac{\2}{\3}"),
+    (r"(?<![\d.])(\d{0,20}\.\d{0,20})\\(?:overline|bar)\{(\d{1,20})\}", lambda x: _repeating(x)),
+    (r"\\varnothing|\u2205", r"\\emptyset"),
     (r"\\([lgn]e)(?:q(?:slant)?)?(?![a-z])", r"\\\1q"),
-    (r"-(?:[A-Z]{0,2}\$|(?:USD|EUR|GBP|Rs\.?) ?)(?=\.?\d)", "-"),
-    (r"(?:\u8d1f|\u96f6\u4e0b|[Nn]egative )(?=\d)", "-"),
+    (r"-(?:[A-Z]{0,2}\$|USD|EUR|GBP|Rs\.?) ?(?=\.?\d)", "-"),
+    (r"(?:\u8d1f|\u96f6\u4e0b|[Nn]egative |(?<=\bis )minus )(?=\d)", "-"),
     (rf"([{_CJK}\uff1a\uff0c])(?=-?\d)", r"\1 "),
 )
 _NUMBER_FORMS = _rules(
@@ -58,6 +64,8 @@ _NUMBER_FORMS = _rules(
     (r"\\frac\{ *([a-zA-Z]+) *\}\{ *([a-zA-Z]+(?:\^\d)?) *\}", r" \1/\2"),  # a unit
     (r"(\d) {0,3}(?:\\times|\\cdot|[x*\xb7]) {0,3}10\^[{(]?([-+]?\d{1,3})(?!\d)[})]?", r"\1e\2"),
     (r"([=({$] ?-) (?=[\d\\])", r"\1"),
+    (r"(?<=\d) / (?=\d)", "/"),
+    (r"-\( ?([\d./]++) ?\)(?!\^)", r"-\1"),
     (r"(\\(?!pi)[a-zA-Z]++)-", r"\1 -"),
 )
 
@@ -69,7 +77,7 @@ _NUMBER = r"""
 _MINUS = r"(?P<minus>(?<![\w)}%])-)?"  # not the dash of "3-5"
 _PLAIN = re.compile(_MINUS + _NUMBER, re.VERBOSE)
 _GROUP = r"\{(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\}"
-_FACTOR = rf"\\frac\s*(?:{_GROUP}|\d)\s*(?:{_GROUP}|\d)|\\sqrt(?:\[\d+\])?\s*(?:{_GROUP}|\d)"
+_FACTOR = rf"\\(?:(?:frac|binom)\s*(?:{_GROUP}|\d)|sqrt(?:\[\d+\])?)\s*(?:{_GROUP}|\d)"
 _POWER = rf"\^(?:{_GROUP}|-?\d+|\(-?\d+\))"
 _TERM = re.compile(
     rf"""
@@ -96,7 +104,10 @@ _ALGEBRA = re.compile(r"[-+*<>!|\\]|#\s?[a-fijknp-rt-z]\b|\b[a-z]\s?/?#|#\s?/[a-
 _MARK = re.compile(
     r"(?<!#)####(?!#)(?:\s*+(?i:(?:the |final )*answer(?: is)?:?))?[\s$]*+(?:\\\(\s*)?"
 )
-_HEADING = re.compile(r"(?:[.):][ \t]*\S|[ \t]+(?:- )?[A-Z][a-z]).*\n\s*\S")
+_HEADING = re.compile(r"(?:[.):][ \t]*\S|[ \t]+(?:- )?[A-Z][a-z]|(?:st|nd|rd|th) ).*\n\s*\S")
+_SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALES |= {"\u4e07\u4ebf": 12, "\u4e07": 4, "\u4ebf": 8}
+_SCALED = re.compile(rf"(?<=\d)[ $\\]{{0,3}}(?:text\{{ ?)?({'|'.join(_SCALES)})(?![a-z\d])")
 
 
 def tidy(text: str) -> str:
@@ -106,6 +117,15 @@ def tidy(text: str) -> str:
 
 def unwrap_text(text: str) -> str:
     return re.sub(_TEXT, r" \1", text)
+
+
+def readings(text: str) -> list[str]:
+    """`2 million` is 2000000, and also 2, as the question may have asked for millions."""
+
+    def scaled(match: re.Match[str]) -> str:
+        return f"e{_SCALES[match[1]]}" + (r"\text{" if "{" in match[0] else "")
+
+    return list(dict.fromkeys([text, _SCALED.sub(scaled, text)]))
 
 
 def parse_number(text: str) -> Fraction | None:
@@ -131,7 +151,7 @@ def terms(text: str) -> list[str]:
 def lone_term(text: str) -> str | None:
     """Return the number in a box that holds one, perhaps with `x =`, words or a unit."""
     text = re.split(r"=|\\approx", _flatten(text))[-1].strip()
-    text = re.sub(r"^- ", "-", _SPACED_THOUSANDS.sub(",", text))
+    text = re.sub(r"^(?:(-) |\+)", r"\1", _SPACED_THOUSANDS.sub(",", text))
     found = [match for match in _TERM.finditer(text) if match["term"]]
     if len(found) != 1:
         return None
@@ -173,6 +193,14 @@ def _rewrite(text: str, rules: list[tuple[re.Pattern[str], Any]]) -> str:
 
 def _thousands(gap: re.Match[str]) -> str:
     return "," if gap.string[gap.start() - 1 : gap.start()].isdigit() else gap[0]
+
+
+def _repeating(decimal: re.Match[str]) -> str:
+    """`0.1\\overline{6}` becomes `\\frac{1}{6}`."""
+    start, period = decimal.groups()
+    shift = 10 ** len(start.partition(".")[2])
+    value = Fraction(f"0{start}0") + Fraction(int(period), (10 ** len(period) - 1) * shift)
+    return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
 def _slashed(parts: re.Match[str]) -> str:
