@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 
-from rlfuse.config import EnvSection, EpisodeSection, RewardSection
+from rlfuse.config import EnvSection, EpisodeSection, RewardSection, ToolsSection
 from rlfuse.rollout._records import Request, Sampling
 from rlfuse.rollout._reward import make_reward
 from rlfuse.rollout._sampler import TransformersSampler
@@ -42,7 +42,7 @@ def host():
 def worker(host):
     def make(env=None, reward=None, sampler=None, **limits):
         interaction = EnvironmentInteraction(
-            host, replace(ENV, **env or {}), EpisodeSection(**limits)
+            host, replace(ENV, **env or {}), ToolsSection(), EpisodeSection(**limits)
         )
         return scripted_worker(interaction, reward, sampler, **limits)
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rlfuse.config import ALGORITHMS, EnvSection, EpisodeSection
-from rlfuse.rollout.environments._agentgym import AgentGymServer
+from rlfuse.rollout import EnvironmentServers
 from rlfuse.train._reports._writers import open_writers
 from support.agentgym_server import serving
 from support.episodes import OWN, PLAIN, REWRITING, SUPPORT, chat_tokenizer, has_ended
@@ -55,7 +55,7 @@ def test_the_learners_logprobs_equal_the_samplers(settings, gym, tmp_path, templ
     model, tokenizer = save_model(tmp_path, template), chat_tokenizer(template)
     keys = {"model.path": tmp_path, "rollout.temperature": 0.7, "rollout.max_new_tokens": 12}
     job = make_job({**settings, **gym, **keys}, train_data=ROWS)
-    with closing(job.make_worker(device="cpu")) as worker:
+    with job.services(tmp_path), closing(job.make_worker(device="cpu")) as worker:
         groups, _ = job.plan.collect(worker.rollout)
     assert job.make_learner(device="cpu").update(groups).metrics["logprob_gap"] < 1e-4
 
@@ -126,8 +126,17 @@ def test_the_run_outlives_its_server_and_says_so(settings, tmp_path, fault, fate
     assert [has_ended(int(pid)) for pid in pids] == [True, True]
 
 
+def test_a_run_starts_several_servers_in_a_folder(settings, tmp_path):
+    server = [*STAND_IN, "pids"]
+    env = {"name": "textcraft", "server": server, "server_count": 2, "server_dir": tmp_path}
+    (step,) = run_here(make_job({**settings, "env": env}, train_data=ROWS)).metrics
+    assert step["answer/errors"] == 0
+    assert [has_ended(int(pid)) for pid in (tmp_path / "pids").read_text().split()] == [True] * 2
+
+
 def refusal(folder, **env):
-    server = AgentGymServer(EnvSection(name="textcraft", **env), EpisodeSection(start_timeout=3))
+    config = EnvSection(name="textcraft", **env)
+    server = EnvironmentServers(config, EpisodeSection(start_timeout=3), 1)
     with pytest.raises(ValueError, match="env") as caught, server.running(folder):
         pass
     return str(caught.value)
@@ -138,8 +147,8 @@ def test_servers_that_cannot_be_used(tmp_path):
     assert "ended with status 1; its output ends: no recipes" in refusal(tmp_path, server=failing)
     assert "within episode.start_timeout=3 s" in refusal(tmp_path, server=["sleep", "{port}"])
     with serving() as other:
-        assert "already answers" in refusal(tmp_path, server=STAND_IN, url=other.url)
-    assert "no server answers" in refusal(tmp_path, url=other.url)
+        assert "already answers" in refusal(tmp_path, server=STAND_IN, url=[other.url])
+    assert "no server answers" in refusal(tmp_path, url=[other.url])
 
 
 @pytest.mark.parametrize(
@@ -150,6 +159,12 @@ def test_servers_that_cannot_be_used(tmp_path):
         ({"env.name": "maze", "env.server": ["serve"]}, "env.server needs {port}"),
         ({"env.name": "textcraft", "env.server": "serve {port}"}, "an item of its own"),
         ({**GYM, "env.url": "localhost:80"}, "env.url must be an address"),
+        ({**GYM, "env.url": [GYM["env.url"]] * 2}, "env.url names a server twice"),
+        ({**GYM, "env.server_dir": "."}, "env.server_dir applies only with env.server"),
+        ({**GYM, "env.server": STAND_IN, "env.server_dir": "absent"}, "absent isn't a folder"),
+        ({**GYM, "env.server": STAND_IN, "env.server_count": 2}, "doesn't apply with env.url"),
+        ({**GYM, "env.observation_keys": "a"}, "applies only with env.name=openenv"),
+        ({**GYM, "tools.servers.a.url": GYM["env.url"]}, "tools.servers.a can't both be set"),
         ({**GYM, "env.name": "maze"}, "row .: textcraft_. isn't a task of env.name=maze"),
         ({**GYM, "tools.command": ["python"]}, "can't both be set"),
         ({**GYM, "tools.format": "json"}, "tools.format applies only with tools.command"),
@@ -176,6 +191,11 @@ def test_bad_settings(settings, keys, message):
         ({}, "episode.max_turns applies only with env.name or tools.command"),
         (GYM, "needs an item_id such as textcraft_7, got None"),
         ({"tools.command": ["no-such-server"]}, "there is no program 'no-such-server'"),
+        ({"tools.servers.a.command": "absent"}, "tools.servers.a: there is no program 'absent'"),
+        ({"tools.servers.a.command": ["python", 1.10]}, "command must be a list of text"),
+        ({"tools.servers.a": "python"}, "tools.servers.a takes a command, or a url"),
+        ({"tools.servers.a.url": "mcp"}, "tools.servers.a.url must be an address"),
+        ({"tools.servers.a": {"url": GYM["env.url"], "token_env": "NO_SUCH"}}, "NO_SUCH isn't set"),
         ({"tools.command": ["python"], "tools.pass_env": "NO_SUCH"}, "NO_SUCH isn't set"),
     ],
 )

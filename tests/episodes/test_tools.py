@@ -2,7 +2,7 @@ import math
 import os
 import signal
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from importlib.util import find_spec
 
 import pytest
@@ -22,6 +22,7 @@ from support.episodes import (
     scripted_worker,
     wait_until,
 )
+from support.servers import serving_app
 
 pytestmark = pytest.mark.skipif(
     find_spec("mcp_server_calculator") is None, reason="needs mcp-server-calculator"
@@ -114,6 +115,97 @@ def test_concurrent_calls_and_the_servers_variables(monkeypatch):
     ) as interaction:
         played = play(scripted_worker(interaction), saying(turn, "Done"), count=2)
     assert [said(one, "tool") for one in played] == [["met", "yes", "unset"]] * 2
+
+
+def adder():
+    from mcp.server.fastmcp import Context, FastMCP
+
+    server = FastMCP("adder", log_level="CRITICAL")
+
+    @server.tool()
+    def pid(context: Context) -> str:
+        return context.request_context.request.headers["authorization"]
+
+    @server.tool()
+    def add(a: int, b: int) -> int:
+        return a + b
+
+    return server.streamable_http_app()
+
+
+@pytest.fixture(scope="module")
+def several():
+    with serving_app(adder()) as url, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKEN", "secret")
+        servers = {"own": {"command": UNRULY}, "web": {"url": f"{url}/mcp", "token_env": "TOKEN"}}
+        with interaction_of(tools={"servers": servers}) as interaction:
+            yield scripted_worker(interaction)
+
+
+def results(worker, turn):
+    (one,) = play(worker, saying(turn, "Done"))
+    assert (one.error, one.text) == (None, "Done")
+    return said(one, "tool")
+
+
+def test_servers_on_stdio_and_http_work_together(several):
+    turn = call("add", a=1, b="2") + call("web_pid") + call("own_pid") + call("pid")
+    total, token, pid, unknown = results(several, turn)
+    assert (total, token, pid.isdecimal()) == ("3", "Bearer secret", True)
+    assert unknown.startswith("There is no tool pid.")
+
+
+def test_resources_and_structured_content_reach_the_model_once(several):
+    turn = call("report") + call("evens", below=3) + call("evens", below=0)
+    report, some, none = results(several, turn)
+    assert report.splitlines() == [
+        "Found",
+        "[resource, file:///a.txt]",
+        "its text",
+        "[resource, file:///b, a/b]",
+        "[resource_link, file:///c, c]",
+        '{"hits": 3}',
+    ]
+    assert (some, none) == ("0\n2", '{"result": []}')
+
+
+@pytest.mark.parametrize(
+    ("turn", "error"),
+    [
+        (call("add", a="one", b=2), "valid integer"),
+        (call("add", a=1), "required"),
+        (write_call(ToolCall("add", [1, 2])), "must be an object"),
+        (write_call(ToolCall("add", "1+2")), "must be an object"),
+        (call("careless", count="x"), "count: 'x' is not of type 'integer'"),
+    ],
+)
+def test_the_model_reads_that_its_arguments_fail_the_schema(several, turn, error):
+    (result,) = results(several, turn)
+    assert error in result
+
+
+def test_an_http_server_may_go_and_come_back():
+    with ExitStack() as stack:
+        with serving_app(adder()) as url:
+            tools = {"servers": {"web": {"url": f"{url}/mcp"}}}
+            worker = scripted_worker(stack.enter_context(interaction_of(tools=tools)))
+        port = int(url.rpartition(":")[2])
+        with serving_app(adder(), port):
+            assert results(worker, call("add", a=1, b=2)) == ["3"]
+        (one,) = play(worker, saying(call("add", a=1, b=2)))
+        assert f"didn't answer at {url}/mcp" in one.error
+        with serving_app(adder(), port):
+            assert results(worker, call("add", a=2, b=2)) == ["4"]
+    with (
+        pytest.raises(ValueError, match=r"servers\.web: .*connection"),
+        interaction_of(tools=tools),
+    ):
+        pass
+
+
+def test_the_calculator_takes_pythons_notation(calculator):
+    turn = calculate("25_000 + 1") + calculate("sqrt(4)")
+    assert results(scripted_worker(calculator), turn) == ["25001", "2.0"]
 
 
 def test_a_format_and_a_prompt_of_ones_own():

@@ -26,6 +26,7 @@ RESET_FIELDS = {
     "sqlgym": ["item_id"],
     "searchqa": ["id"],
 }
+CLOSING = ("textcraft", "babyai", "sciworld")
 
 
 class Gym(ThreadingHTTPServer):
@@ -45,8 +46,11 @@ class Gym(ThreadingHTTPServer):
         if self.name == "searchqa":
             assert set(body) == {"id"}
         with self.lock:
+            number = self.seen.count(("create", None)) - 1
+            if self.name == "sqlgym" and number >= 8:
+                return number % 8
             number = len(self.games)
-            self.games.append({"score": 0})
+            self.games.append({})
         if self.name == "textcraft":
             assert body is not None
             return {"id": number, "observation": "some task", "reward": 0, "done": False}
@@ -55,13 +59,18 @@ class Gym(ThreadingHTTPServer):
     def reset(self, body):
         fields = RESET_FIELDS[self.name]
         assert set(body) == {self.key, *fields}
-        self.games[body[self.key]].update(body, text=f"task {body[fields[0]]:d}")
+        self.games[body[self.key]].update(body, score=0, text=f"task {body[fields[0]]:d}")
         text = self.observation(body)
         if self.silent_reset:
             return {}
         if self.name in ("webshop", "sqlgym"):
             return [text, None]
+        if self.name == "sciworld":
+            return {"observation": text, "task_description": "Boil water."}
         return text if self.name == "searchqa" else {"observation": text}
+
+    def filtered_vocab(self, body):
+        return ["crane", "slate"]
 
     def observation(self, body):
         return self.games[int(body[self.key])]["text"]
@@ -73,9 +82,11 @@ class Gym(ThreadingHTTPServer):
         if action == "complain":
             return {"error": "the game is broken"}
         reward = sum(action.encode()) % 5 / 4
+        if action == "cash":
+            reward = int(game["text"].removeprefix("task "))
         game["score"] += reward
         text_key = "state" if self.name in ("webshop", "sqlgym") else "observation"
-        reply = {text_key: f"did {action}", "reward": reward, "done": action == "win"}
+        reply = {text_key: f"did {action}", "reward": reward, "done": action in ("win", "cash")}
         if self.name in ("babyai", "sciworld"):
             reply |= {"score": game["score"], "reward": 99}
         if self.name == "alfworld":
@@ -89,11 +100,11 @@ class Gym(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.serve(dict(parse_qsl(urlsplit(self.path).query)), ["observation"])
+        self.serve(dict(parse_qsl(urlsplit(self.path).query)), ["observation", "filtered_vocab"])
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "null")
-        closes = ["close"] if self.server.key == "id" else []
+        closes = ["close"] if self.server.name in CLOSING else []
         self.serve(body, ["create", "reset", "step", *closes])
 
     def serve(self, body, routes):

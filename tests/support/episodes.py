@@ -1,13 +1,21 @@
 """Episodes whose model follows a script, and what tests of their servers share."""
 
+import copy
+import math
 import time
-from contextlib import closing, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 
 import psutil
 
 from rlfuse.config import DataSection, EnvSection, EpisodeSection, ToolsSection
 from rlfuse.data import Task
+from rlfuse.rollout import EnvironmentServers
 from rlfuse.rollout._episode import EpisodeWorker, make_interaction
 from rlfuse.rollout._records import Completion, Request, Sampling
 from support.tiny_models import tiny_tokenizer
@@ -74,6 +82,25 @@ def interaction_of(env=None, tools=None, **limits):
     )
     with closing(interaction):
         yield interaction
+
+
+@contextmanager
+def served_workers(env, workers=1, **limits):
+    """Workers that play on servers, and divide the requests as those on Ray do."""
+    servers = EnvironmentServers(EnvSection(**env), EpisodeSection(**limits), workers)
+    with ExitStack() as stack:
+        stack.enter_context(servers.running(Path(stack.enter_context(TemporaryDirectory()))))
+        env = {**env, "url": servers.urls}
+        made = [stack.enter_context(interaction_of(env, **limits)) for _ in range(workers)]
+        made = [scripted_worker(interaction, **limits) for interaction in made]
+        threads = stack.enter_context(ThreadPoolExecutor(workers))
+
+        def rollout(requests):
+            size = math.ceil(len(requests) / workers)
+            shares = [copy.deepcopy(requests[i : i + size]) for i in range(0, len(requests), size)]
+            return list(chain(*threads.map(EpisodeWorker.rollout, made, shares)))
+
+        yield SimpleNamespace(rollout=partial(servers.rollout, rollout))
 
 
 def play(worker, *tasks, count=1, max_new_tokens=400):

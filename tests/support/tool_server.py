@@ -4,6 +4,7 @@ import asyncio
 import os
 
 from mcp.server.fastmcp import FastMCP
+from mcp.types import CallToolResult
 
 server = FastMCP("unruly")
 arrived = []
@@ -33,4 +34,26 @@ async def meet() -> str:
     return "met"
 
 
+@server.tool(structured_output=False)
+def report() -> CallToolResult:
+    parts = [
+        {"type": "text", "text": "Found"},
+        {"type": "resource", "resource": {"uri": "file:///a.txt", "text": "its text"}},
+        {"type": "resource", "resource": {"uri": "file:///b", "mimeType": "a/b", "blob": "AA=="}},
+        {"type": "resource_link", "uri": "file:///c", "name": "c"},
+    ]
+    return CallToolResult(content=parts, structuredContent={"hits": 3})
+
+
+@server.tool()
+def evens(below: int) -> list[int]:
+    return list(range(0, below, 2))
+
+
+def careless(count):
+    os._exit(1)
+
+
+server.add_tool(careless)
+server._tool_manager.get_tool("careless").parameters["properties"]["count"] = {"type": "integer"}
 server.run()

@@ -27,6 +27,7 @@ from rlfuse.config._language import (
     DEFAULT_CACHE_SIZE,
     DEFAULT_WORKERS,
     FLASH,
+    OPENENV,
     OWN_TIMEOUT,
     PLACEHOLDER,
     PORT,
@@ -37,10 +38,12 @@ from rlfuse.config._language import (
     ModelSection,
     RewardSection,
     RolloutSection,
+    ToolServer,
     ToolsSection,
     TrainSection,
     is_number,
     read_parts,
+    read_servers,
 )
 from rlfuse.config._loading import (
     GIVEN_FILE,

@@ -53,6 +53,7 @@ ANSWER_TOKENS = 256  # the default length limit: a worked solution
 _VLLM_MEMORY = 0.7  # the rest is for a weight update's buffers, and for a sleeping learner
 _ADDRESS = Range("an address such as http://127.0.0.1:36001")
 PORT = "{port}"
+OPENENV = "openenv"
 AGENTGYM_NAMES = (
     "textcraft",
     "babyai",
@@ -372,11 +373,11 @@ def _is_url(text: str) -> bool:
 class EnvSection:
     name: str | None = key(
         None,
-        f"`file.py:Class`, or an AgentGym server's dialect: {', '.join(AGENTGYM_NAMES)}",
-        one_of(*AGENTGYM_NAMES, own="name"),
+        f"`file.py:Class`, `openenv`, or an AgentGym server's dialect: {', '.join(AGENTGYM_NAMES)}",
+        one_of(*AGENTGYM_NAMES, OPENENV, own="name"),
         shown="no environment",
     )
-    kwargs: dict[str, Any] = key({}, "keywords for the class, or more fields for `/reset`")
+    kwargs: dict[str, Any] = key({}, "keywords for the class, or for a server's reset")
     action_parser: str = key(
         "react",
         "finds the action in a turn: `react`, `text` (all of it) or `file.py:function`",
@@ -388,33 +389,58 @@ class EnvSection:
         one_of("react", own="name"),
         shown="the task's own",
     )
-    url: str | None = key(
+    url: list[str] | None = key(
         None,
-        "the AgentGym server",
+        "the server, or a list of servers that share the episodes",
         _ADDRESS,
-        shown="a free loopback port, with `env.server`",
+        shown="free loopback ports, with `env.server`",
         free=True,
     )
     server: list[str] = key(
         [],
-        "`[program, argument, ...]` that starts it; `{port}` stands for its port",
+        "`[program, argument, ...]` that starts each server; `{port}` stands for its port",
         free=True,
     )
+    server_count: int | None = key(
+        None, "servers to start on free ports", at_least(1), shown="1, without `env.url`", free=True
+    )
+    server_dir: str | None = key(
+        None, "the folder that `env.server` runs in", GIVEN, shown="the current one", free=True
+    )
     retries: int = key(
-        3, "further tries of a request that is safe to repeat", at_least(0), free=True
+        3, "further tries of an AgentGym request that is safe to repeat", at_least(0), free=True
+    )
+    observation_keys: list[str] = key(
+        [], "the fields of an OpenEnv observation that the model sees", shown="all but `metadata`"
     )
 
+    @property
+    def has_servers(self) -> bool:
+        return self.name in (*AGENTGYM_NAMES, OPENENV)
+
     def resolve(self) -> None:
-        if self.url is not None and not _is_url(self.url):
-            raise ValueError(f"url must be {_ADDRESS.expected}, got {self.url!r}")
-        if self.name in AGENTGYM_NAMES and not self.url:
-            if not self.server:
-                raise ValueError(f"name={self.name} needs env.url, or env.server to start one")
-            if not any(PORT in word for word in self.server):
-                raise ValueError(f"server needs {PORT} among its arguments, or env.url")
-        if self.name and self.name not in AGENTGYM_NAMES:
-            reason = f"applies only to AgentGym servers, not to {self.name}"
-            refuse(self, ("url", "server", "retries"), reason)
+        for url in self.url or ():
+            if not _is_url(url):
+                raise ValueError(f"url must be {_ADDRESS.expected}, got {url!r}")
+        if len({url.rstrip("/") for url in self.url or ()}) < len(self.url or ()):
+            raise ValueError("url names a server twice")
+        if not self.name:
+            return
+        if self.name not in AGENTGYM_NAMES:
+            refuse(self, ["retries"], f"applies only to AgentGym servers, not to {self.name}")
+        if self.name != OPENENV:
+            refuse(self, ["observation_keys"], "applies only with env.name=openenv")
+        if not self.has_servers:
+            reason = f"applies only to AgentGym and OpenEnv servers, not to {self.name}"
+            refuse(self, ("url", "server"), reason)
+        elif not (self.url or self.server):
+            raise ValueError(f"name={self.name} needs env.url, or env.server to start one")
+        if not self.server:
+            refuse(self, ("server_count", "server_dir"), "applies only with env.server")
+        elif len(self.url or ()) != 1 and not any(PORT in word for word in self.server):
+            raise ValueError(f"server needs {PORT} among its arguments, or one env.url")
+        if self.url:
+            refuse(self, ["server_count"], "doesn't apply with env.url, which lists the servers")
 
 
 @dataclass
@@ -423,8 +449,13 @@ class ToolsSection:
         [],
         "`[program, argument, ...]` of an MCP server on stdio; each worker starts one",
     )
+    servers: dict[str, Any] = key(
+        {},
+        "more MCP servers by label, each with a `command`, or with the `url` of its streamable "
+        "HTTP and perhaps a `token_env`",
+    )
     pass_env: list[str] = key(
-        [], "environment variables that the server gets, besides `PATH`, `HOME` and the like"
+        [], "environment variables that servers on stdio get, besides `PATH`, `HOME` and the like"
     )
     format: str = key(
         "auto",
@@ -445,6 +476,43 @@ class ToolsSection:
         at_least(1),
         free=True,
     )
+
+    def resolve(self) -> None:
+        if not any(server.command for server in read_servers(self).values()):
+            refuse(self, ["pass_env"], "applies only with tools.command, or a server's command")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolServer:
+    key: str  # for messages
+    command: list[str] = field(default_factory=list)
+    url: str = ""
+    token_env: str = ""  # the variable that holds a bearer token
+
+
+def read_servers(config: ToolsSection) -> dict[str, ToolServer]:
+    """The label of `tools.command` is empty."""
+    first = {"": ToolServer(key="tools.command", command=config.command)} if config.command else {}
+    return first | {label: _server(label, value) for label, value in config.servers.items()}
+
+
+def _server(label: Any, value: Any) -> ToolServer:
+    name = f"servers.{label}"
+    if not (isinstance(label, str) and re.fullmatch(r"[A-Za-z0-9_-]+", label)):
+        raise ValueError(f"{name}: a label is text of letters, digits, _ and -")
+    given = dict(value) if isinstance(value, Mapping) else {}
+    if given.keys() not in ({"command"}, {"url"}, {"url", "token_env"}):
+        raise ValueError(f"{name} takes a command, or a url and perhaps a token_env; got {value!r}")
+    if "url" in given:
+        if not _is_url(str(given["url"])):
+            raise ValueError(f"{name}.url must be {_ADDRESS.expected}, got {given['url']!r}")
+        return ToolServer(
+            key=f"tools.{name}", url=given["url"], token_env=str(given.get("token_env", ""))
+        )
+    words = given["command"] if isinstance(given["command"], list) else [given["command"]]
+    if not words or any(type(word) not in (str, int) for word in words):
+        raise ValueError(f"{name}.command must be a list of text, got {words!r}; quote each word")
+    return ToolServer(key=f"tools.{name}", command=list(map(str, words)))
 
 
 @dataclass
@@ -601,15 +669,18 @@ class LanguageConfig(Config):
 
     @property
     def has_episodes(self) -> bool:
-        return bool(self.env.name or self.tools.command)
+        return bool(self.env.name or read_servers(self.tools))
 
     def resolve(self) -> None:
-        if self.env.name and self.tools.command:
-            raise ValueError("env.name and tools.command can't both be set")
+        servers = [server.key for server in read_servers(self.tools).values()]
+        if self.env.name and servers:
+            raise ValueError(f"env.name and {servers[0]} can't both be set")
         if not self.env.name:
             refuse(self.env, None, "applies only with env.name", prefix="env.")
-        if not self.tools.command:
-            refuse(self.tools, None, "applies only with tools.command", prefix="tools.")
+        if not servers:
+            unused = ["concurrency"] if self.env.name == OPENENV else None
+            reason = "applies only with tools.command or tools.servers"
+            refuse(self.tools, unused, reason, prefix="tools.")
         if not self.has_episodes:
             refuse(
                 self.episode, None, "applies only with env.name or tools.command", prefix="episode."

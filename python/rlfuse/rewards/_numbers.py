@@ -40,6 +40,7 @@ def _rules(*rules: tuple[str, Any]) -> list[tuple[re.Pattern[str], Any]]:
 _TYPESETTING = _rules(
     (f"[{_SUPERSCRIPTS}]+", lambda run: f"^{{{run[0].translate(_LOWERED)}}}"),
     (r"\u221a(?:([\d.]*\d)|\(([^()]*+)\))", r"\\sqrt{\1\2}"),
+    (r"(?:(?<=\d)\*)?(?<![\\a-zA-Z])sqrt\(([^()]*+)\)", r"\\sqrt{\1}"),
     (r"\{([,.])\}", r"\1"),
     (
         r"(?:,\\! *|\\[,;! ]|[~_'\u2019\xa0\u2009\u202f])(?=\d{3}(?!\d))",

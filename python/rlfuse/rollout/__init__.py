@@ -32,6 +32,7 @@ from rlfuse.rollout._records import (
 from rlfuse.rollout._replies import Reply, ReplyParser, find_parser
 from rlfuse.rollout._reward import Reward, make_reward
 from rlfuse.rollout._worker import SamplingWorker, SingleTurnWorker, check_engine, make_sampler
-from rlfuse.rollout.environments._agentgym import DIALECTS, AgentGymServer, task_number
+from rlfuse.rollout.environments._agentgym import DIALECTS, task_number
+from rlfuse.rollout.environments._servers import EnvironmentServers
 
 __all__ = ["Segment", "Support", "Trajectory"]

@@ -30,6 +30,12 @@ class ToolCall:
 SAMPLE_CALL = ToolCall("lookup", {"word": MARK})
 
 
+def tool_schema(tool: Mapping[str, Any], parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an MCP tool as an OpenAI function schema, which is what chat templates take."""
+    described = {"name": tool["name"], "description": tool.get("description", "")}
+    return {"type": "function", "function": {**described, "parameters": parameters}}
+
+
 def write_call(call: ToolCall, tool_format: str = "hermes") -> str:
     body = json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
     return body if tool_format == "json" else f"<tool_call>{body}</tool_call>"

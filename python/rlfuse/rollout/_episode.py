@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from rlfuse import _user_code
-from rlfuse.config import DataSection, EnvSection, EpisodeSection, ToolsSection
+from rlfuse.config import OPENENV, DataSection, EnvSection, EpisodeSection, ToolsSection
 from rlfuse.rollout._batcher import Batcher, sample_together
 from rlfuse.rollout._chat import Chat, Message, Prompter
 from rlfuse.rollout._interaction import (
@@ -27,6 +27,7 @@ from rlfuse.rollout._interaction import (
 from rlfuse.rollout._records import (
     Completion,
     Group,
+    Instance,
     Prompt,
     Request,
     Sampler,
@@ -38,7 +39,7 @@ from rlfuse.rollout._records import (
 from rlfuse.rollout._replies import Reply, ReplyParser
 from rlfuse.rollout._reward import Reward, Score
 from rlfuse.rollout._worker import SamplingWorker, score_replies
-from rlfuse.rollout.environments._actions import EnvironmentInteraction
+from rlfuse.rollout.environments._actions import EnvironmentInteraction, EnvironmentProvider
 from rlfuse.rollout.environments._agentgym import DIALECTS, AgentGym
 from rlfuse.rollout.environments._hosted import EnvironmentHost
 
@@ -50,12 +51,19 @@ _TurnBatcher = Batcher[tuple[Prompt, Sampling], list[Completion]]
 
 
 def make_interaction(env: EnvSection, tools: ToolsSection, limits: EpisodeSection) -> Interaction:
-    if tools.command:
-        from rlfuse.rollout._tools import ToolInteraction  # the MCP SDK is an extra
+    """The MCP SDK and OpenEnv are extras, so they are imported only here."""
+    provider: EnvironmentProvider
+    if not env.name:
+        from rlfuse.rollout._tools import ToolInteraction
 
         return ToolInteraction(tools, limits)
-    provider = AgentGym(env, limits) if env.name in DIALECTS else EnvironmentHost(env, limits)
-    return EnvironmentInteraction(provider, env, limits)
+    if env.name == OPENENV:
+        from rlfuse.rollout.environments._openenv import OpenEnv
+
+        provider = OpenEnv(env, limits)
+    else:
+        provider = AgentGym(env, limits) if env.name in DIALECTS else EnvironmentHost(env, limits)
+    return EnvironmentInteraction(provider, env, tools, limits)
 
 
 class EpisodeWorker(SamplingWorker):
@@ -86,14 +94,18 @@ class EpisodeWorker(SamplingWorker):
     def rollout(self, requests: Sequence[Request]) -> list[Group]:
         groups = [[Episode(self, r, index) for index in range(r.count)] for r in requests]
         episodes = [episode for group in groups for episode in group]
-        self._play(episodes)
+        self._play(episodes, [one for request in requests for one in request.instances])
 
         scores = dict.fromkeys(episodes, Score(value=0.0))
         if self._reward and (played := [one for one in episodes if one.error is None]):
             answers = [(one.task, one.answer) for one in played]
             scores.update(zip(played, score_replies(self._reward, answers), strict=True))
         return [
-            Group(task=r.task, trajectories=tuple(one.trajectory(scores[one]) for one in group))
+            Group(
+                task=r.task,
+                trajectories=tuple(one.trajectory(scores[one]) for one in group),
+                instances=r.instances,
+            )
             for r, group in zip(requests, groups, strict=True)
         ]
 
@@ -103,27 +115,30 @@ class EpisodeWorker(SamplingWorker):
             self._reward.close()
         super().close()
 
-    def _play(self, episodes: Sequence["Episode"]) -> None:
+    def _play(self, episodes: Sequence["Episode"], instances: Sequence[Instance]) -> None:
         """Episodes in flight have a thread each, and this one samples their turns in batches."""
         waiting = deque(episodes)
         batcher = _TurnBatcher(patience=_PATIENCE_SECONDS, tick=_TICK_SECONDS)
 
-        def work() -> None:
+        def work(instance: Instance | None) -> None:
             with suppress(IndexError):  # none is left
-                while True:
-                    waiting.popleft().play(batcher)
+                while not (instance and instance.unanswered):
+                    waiting.popleft().play(batcher, instance)
 
         def working() -> int:
             return sum(thread.is_alive() for thread in threads)
 
         count = min(self.config.concurrency, len(episodes))
-        threads = [threading.Thread(target=work, daemon=True) for _ in range(count)]
+        places: Sequence[Instance | None] = instances[:count] or [None] * count
+        threads = [threading.Thread(target=work, args=(one,), daemon=True) for one in places]
         with closing(batcher):
             try:
                 for thread in threads:
                     thread.start()
                 while working():
                     batcher.serve(partial(sample_together, self._sampler), working)
+                for episode in waiting:
+                    episode.error = "all of the worker's environments had stopped answering"
             finally:
                 waiting.clear()
 
@@ -149,8 +164,8 @@ class Episode:
         self.answer = Reply(text="", content="")  # the last turn, or the part that it marked
         self.error: str | None = None
 
-    def play(self, batcher: _TurnBatcher) -> None:
-        session = self._worker.interaction.session()
+    def play(self, batcher: _TurnBatcher, instance: Instance | None) -> None:
+        session = self._worker.interaction.session(instance)
         try:
             self._take_turns(session, batcher)
         except EpisodeError as error:

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from rlfuse._user_code import describe_error
+from rlfuse.config import ToolsSection
 from rlfuse.data import Task
 from rlfuse.rollout._chat import Message
+from rlfuse.rollout._records import Instance
 from rlfuse.rollout._replies import Reply
 
 _Result = TypeVar("_Result")
@@ -27,6 +29,33 @@ class Feedback:
     action: str | None = None  # what the environment was sent
     answer: str | None = None  # the final answer, where it is only part of the turn
     counts: Mapping[str, float] = field(default_factory=dict)  # summed into the episode's metrics
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    text: str
+    failed: bool = False  # the tool said so, which the model gets to read
+
+
+def tool_feedback(results: Sequence[tuple[str, ToolResult]], limit: int) -> Feedback:
+    """Each result comes with its tool's name. A turn without a call ends the episode."""
+    messages = [
+        {"role": "tool", "name": name, "content": shortened(result.text, limit)}
+        for name, result in results
+    ]
+    counts = {"tools/calls": len(results), "tools/errors": sum(x.failed for _, x in results)}
+    return Feedback(messages=messages, done=not results, counts=counts)
+
+
+def tool_options(tools: Sequence[Mapping[str, Any]], config: ToolsSection) -> Mapping[str, Any]:
+    """Keywords for `Chat`."""
+    return {"tools": tools, "tool_format": config.format, "tool_prompt": config.prompt}
+
+
+def refusals(reply: Reply) -> list[tuple[str, ToolResult]]:
+    """The results of calls that name a tool, but can't be sent."""
+    result = ToolResult("The arguments must be an object of names and values.", failed=True)
+    return [(name, result) for name in reply.miscalled]
 
 
 class Session(Protocol):
@@ -47,7 +76,7 @@ class Interaction(Protocol):
     def chat_options(self) -> Mapping[str, Any]:
         """Keywords for `Chat`."""
 
-    def session(self) -> Session:
+    def session(self, instance: Instance | None) -> Session:
         """Return at once: the work belongs in `begin`."""
 
     def close(self) -> None:

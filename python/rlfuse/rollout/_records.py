@@ -92,6 +92,16 @@ class Sampler(Protocol):
         """End what the sampler started."""
 
 
+@dataclass(eq=False)
+class Instance:
+    """An environment on a server, which plays one episode after another."""
+
+    url: str
+    id: int | str
+    failed: bool = False  # it is to be replaced before the next rollout
+    unanswered: bool = False  # a late request could still change it, so no episode may follow
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """Asks for one group. Its random numbers come from `seed`, whichever worker takes it."""
@@ -101,6 +111,7 @@ class Request:
     sampling: Sampling
     seed: int
     validating: bool = False
+    instances: tuple[Instance, ...] = ()  # for any episode of the worker that takes it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,6 +194,7 @@ class Group:
 
     task: Task
     trajectories: tuple[Trajectory, ...]
+    instances: tuple[Instance, ...] = ()  # the request's, as they were left
 
 
 _Request = TypeVar("_Request", contravariant=True)

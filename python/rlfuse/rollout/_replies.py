@@ -39,6 +39,7 @@ class Reply:
     reasoning: str = ""
     content: str  # what is neither reasoning nor a call
     calls: tuple[ToolCall, ...] = ()
+    miscalled: tuple[str, ...] = ()  # the tools that `content` calls with no object of arguments
     thinking_opened: bool = False  # by the prompt
     truncated: bool = False
 
@@ -97,9 +98,21 @@ class ReplyParser:
             reasoning=reasoning,
             content=content.lstrip() if reasoning else content,
             calls=calls,
+            miscalled=self._miscalled(content),
             thinking_opened=opened.startswith(_THINK),
             truncated=completion.truncated,
         )
+
+    def _miscalled(self, content: str) -> tuple[str, ...]:
+        if self._find_calls not in FORMATS.values():
+            return ()
+        bodies = [content]
+        if self._find_calls is parse_hermes:
+            blocks = (block.rpartition(_OPEN) for block in content.split(_CLOSE)[:-1])
+            bodies = [body for _, opened, body in blocks if opened]
+        known = [tool.get("function", tool).get("name") for tool in self._tools]
+        names = ((read_object(body) or {}).get("name") for body in bodies)
+        return tuple(name for name in names if name and name in known)
 
     def _read(
         self, ids: list[int], last: list[int], prefix: str
@@ -293,16 +306,16 @@ def find_parser(tool_format: str) -> Callable[[str], _Found]:
 
 
 def _read_call(body: str) -> ToolCall | None:
-    call = _read_object(body) or {}
+    call = read_object(body) or {}
     name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
     if isinstance(arguments, str):  # as OpenAI's API has them
-        arguments = _read_object(arguments)
+        arguments = read_object(arguments)
     if name and isinstance(name, str) and isinstance(arguments, dict):
         return ToolCall(name, arguments)
     return None
 
 
-def _read_object(text: str) -> dict[str, Any] | None:
+def read_object(text: str) -> dict[str, Any] | None:
     if len(text) > MAX_CALL_CHARS:
         return None
     try:

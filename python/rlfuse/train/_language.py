@@ -12,12 +12,20 @@ from typing import Any
 
 from rlfuse import _user_code
 from rlfuse._subprocess import locate_command
-from rlfuse.config import ANSWER_TOKENS, ARITHMETIC, DataSection, LanguageConfig, refuse
+from rlfuse.config import (
+    ANSWER_TOKENS,
+    ARITHMETIC,
+    OPENENV,
+    DataSection,
+    LanguageConfig,
+    read_servers,
+    refuse,
+)
 from rlfuse.data import Source, Task, column_notes, load_splits
 from rlfuse.rewards import RewardFunction
 from rlfuse.rollout import (
     DIALECTS,
-    AgentGymServer,
+    EnvironmentServers,
     EpisodeWorker,
     Group,
     Request,
@@ -92,15 +100,16 @@ def _episode_job(
 ) -> Job[Request, Group]:
     config.rollout.max_new_tokens = config.rollout.max_new_tokens or ANSWER_TOKENS
     reward = _final_reward(config, train, val, function)
-    for_workers, server = _located(config), None
+    for_workers, servers = _located(config), None
     if config.env.name in DIALECTS:
         for task in chain(val, train):
             task_number(task, config.env.name)
-        server = AgentGymServer(config.env, config.episode)
-        for_workers.env.url = server.url
+    if config.env.has_servers:
+        servers = EnvironmentServers(config.env, config.episode, config.rollout.workers)
+        for_workers.env.url = servers.urls
 
     train, val, notes = fitting_tasks(config, train, val)
-    if config.tools.command:
+    if not config.env.name:
         notes += tool_format_notes(config)
     for_workers.episode.max_tokens = _token_limit(config)
     worker = partial(_episode_worker, config=for_workers, reward=reward)
@@ -116,9 +125,9 @@ def _episode_job(
         notes=[turns, *notes, *(reward.notes if reward else ())],
         fallible=True,
     )
-    if server is None:
+    if servers is None:
         return job
-    return replace(job, services=server.running, plan=_ServerCheckingPlan(job.plan, server.revive))
+    return replace(job, services=servers.running, plan=_ServerPlan(job.plan, servers))
 
 
 def _final_reward(
@@ -128,7 +137,7 @@ def _final_reward(
     function: RewardFunction | None,
 ) -> Reward | None:
     """An environment gives its own rewards, so there a final answer is scored only on request."""
-    if config.tools.command or function or config.reward.name or config.reward.parts:
+    if not config.env.name or function or config.reward.name or config.reward.parts:
         return make_reward(config.reward, train, val, function)
     refuse(config.reward, None, "applies to an environment only with reward.name", prefix="reward.")
     return None
@@ -145,11 +154,11 @@ def _episode_worker(
         raise
 
 
-class _ServerCheckingPlan:
-    """A plan that has the server checked, and revived, before each rollout."""
+class _ServerPlan:
+    """A plan whose rollouts get environments on servers that have been checked, and revived."""
 
-    def __init__(self, plan: Plan[Request, Group], revive: Callable[[], str | None]) -> None:
-        self._plan, self._revive = plan, revive
+    def __init__(self, plan: Plan[Request, Group], servers: EnvironmentServers) -> None:
+        self._plan, self._servers = plan, servers
 
     def state_dict(self) -> State:
         return self._plan.state_dict()
@@ -171,9 +180,8 @@ class _ServerCheckingPlan:
     def _checked(
         self, rollout: Rollout, notes: list[str], requests: Sequence[Request]
     ) -> list[Group]:
-        if note := self._revive():
-            notes.append(note)
-        return rollout(requests)
+        notes += self._servers.revive()
+        return self._servers.rollout(rollout, requests)
 
 
 def _located(config: LanguageConfig) -> LanguageConfig:
@@ -190,12 +198,19 @@ def _located(config: LanguageConfig) -> LanguageConfig:
     if episode.turn_reward:
         keywords = dict.fromkeys(["task", "messages", "reward", "done"])
         episode.turn_reward = _checked_spec("episode.turn_reward", episode.turn_reward, **keywords)
-    if tools.command:
+    if env.name == OPENENV and importlib.util.find_spec("openenv") is None:
+        raise ValueError("env.name=openenv needs its client: pip install 'rlfuse[openenv]'")
+    for label, server in read_servers(tools).items():
         if importlib.util.find_spec("mcp") is None:
-            raise ValueError("tools.command needs the MCP SDK: pip install 'rlfuse[agents]'")
-        tools.command = locate_command(tools.command, "tools.command")
-        if missing := [name for name in tools.pass_env if name not in os.environ]:
-            raise ValueError(f"tools.pass_env: {missing[0]} isn't set")
+            raise ValueError(f"{server.key} needs the MCP SDK: pip install 'rlfuse[agents]'")
+        if not label:
+            tools.command = locate_command(server.command, server.key)
+        elif server.command:
+            tools.servers[label] = {"command": locate_command(server.command, server.key)}
+        if server.token_env and server.token_env not in os.environ:
+            raise ValueError(f"{server.key}.token_env: {server.token_env} isn't set")
+    if missing := [name for name in tools.pass_env if name not in os.environ]:
+        raise ValueError(f"tools.pass_env: {missing[0]} isn't set")
     return config
 
 

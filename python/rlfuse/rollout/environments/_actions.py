@@ -5,14 +5,25 @@ The default is the ReAct convention: the model thinks, then names an action or g
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from rlfuse import _user_code
-from rlfuse.config import EnvSection, EpisodeSection
+from rlfuse.config import EnvSection, EpisodeSection, ToolsSection, refuse
 from rlfuse.data import Task
-from rlfuse.rollout._chat import Message
-from rlfuse.rollout._interaction import EpisodeError, Feedback, shortened, within
+from rlfuse.rollout._chat import Message, ToolCall
+from rlfuse.rollout._interaction import (
+    EpisodeError,
+    Feedback,
+    ToolResult,
+    refusals,
+    shortened,
+    tool_feedback,
+    tool_options,
+    within,
+)
+from rlfuse.rollout._records import Instance
 from rlfuse.rollout._replies import Reply
 from rlfuse.rollout.environments._interface import Environment
 
@@ -25,8 +36,20 @@ INSTRUCTIONS = (
     "<response> and </response>."
 )
 
-_MARK = re.compile(r"<(action|act|response)>|(?<![^\s*])action:\**", re.IGNORECASE)
+_TAG = r"<(?P<tag>(?i:action|act|answer|response))>"
+_LABEL = r"\**(?: \d+)?[:\uff1a]\**"
+_LINE_START = r"^[ \t>#*-]*"
+_NAMED = re.compile(rf"(?<![^\s*])(?:Action|ACTION){_LABEL}")
+# From the surest mark to the least sure, as a thought may say "action:" too.
+_MARKS = (
+    re.compile(rf"{_TAG}|{_LINE_START}(?:Action|ACTION){_LABEL}", re.MULTILINE),
+    re.compile(rf"(?<=[.!?] )\**(?:Action|ACTION){_LABEL}"),
+    re.compile(rf"{_LINE_START}(?:next |final )?action{_LABEL}", re.MULTILINE | re.IGNORECASE),
+    re.compile(rf"\A.*(?<![^\s*])action{_LABEL}", re.DOTALL | re.IGNORECASE),
+)
 _FENCE = re.compile(r"```(?:\w*\n)?(.*?)```", re.DOTALL)
+_FULL_STOP = re.compile(r"""(?<=[\w\])"'`*])[.!,\u3002\uff01]+\Z""")  # not the dots of "cd .."
+_QUOTED = re.compile(r"""(\*\*|[`"'])((?:(?!\1).)+)\1""")
 
 
 class RemoteEnvironment(Environment, Protocol):
@@ -35,8 +58,23 @@ class RemoteEnvironment(Environment, Protocol):
     def close(self) -> None: ...
 
 
+class ToolEnvironment(RemoteEnvironment, Protocol):
+    """The environment of a provider that has tools."""
+
+    def call(self, call: ToolCall) -> tuple[ToolResult, float, bool]:
+        """Return the result, the reward, and whether the episode is over."""
+
+
 class EnvironmentProvider(Protocol):
-    def environment(self) -> RemoteEnvironment: ...
+    @property
+    def tools(self) -> Sequence[Mapping[str, Any]]:
+        """If it has any, the model acts by calling them."""
+
+    @property
+    def action_pattern(self) -> str | None:
+        """Its own convention, which comes before ReAct's. The first group is the action."""
+
+    def environment(self, instance: Instance | None) -> RemoteEnvironment: ...
 
     def close(self) -> None: ...
 
@@ -45,10 +83,18 @@ class EnvironmentInteraction:
     """A provider's environments, with the built-in or the user's prompt and action parser."""
 
     def __init__(
-        self, provider: EnvironmentProvider, config: EnvSection, limits: EpisodeSection
+        self,
+        provider: EnvironmentProvider,
+        config: EnvSection,
+        tools: ToolsSection,
+        limits: EpisodeSection,
     ) -> None:
         self._provider, self._limits = provider, limits
-        self.chat_options: Mapping[str, Any] = {}
+        self.chat_options = tool_options(provider.tools, tools) if provider.tools else {}
+        if provider.tools:
+            refuse(config, ["action_parser"], "doesn't apply: the actions are calls", prefix="env.")
+        else:
+            refuse(tools, None, "doesn't apply: the environment has no tools", prefix="tools.")
         self._parser: Any = config.action_parser
         if _user_code.is_spec(config.action_parser):
             self._parser = _user_code.load(config.action_parser, "action parser")
@@ -56,8 +102,8 @@ class EnvironmentInteraction:
         if config.prompt and _user_code.is_spec(config.prompt):
             self._prompt = _user_code.load(config.prompt, "prompt")
 
-    def session(self) -> "_EnvironmentSession":
-        return _EnvironmentSession(self._provider.environment(), self)
+    def session(self, instance: Instance | None) -> "_EnvironmentSession":
+        return _EnvironmentSession(self._provider.environment(instance), self)
 
     def close(self) -> None:
         self._provider.close()
@@ -76,13 +122,28 @@ class EnvironmentInteraction:
 
     def read(self, reply: Reply) -> tuple[str | None, bool]:
         """Return the action or the final answer, if one is marked, and whether the episode ends."""
-        if isinstance(self._parser, str):
-            return read_turn(reply.content) if self._parser == "react" else (reply.text, False)
+        if self._parser == "text":
+            return reply.text, False
+        if self._parser == "react":
+            pattern = self._provider.action_pattern
+            own = pattern and re.search(pattern, reply.content, re.DOTALL)
+            return (own[1].strip(), False) if own else read_turn(reply.content)
         call = partial(self._parser, reply.text)
         action = within(self._limits.timeout, "env.action_parser", call)
         if not isinstance(action, str | None):
             raise EpisodeError(f"env.action_parser must return text or None, got {action!r:.60}")
         return action, action is None
+
+    def call_tools(self, environment: ToolEnvironment, reply: Reply) -> Feedback:
+        results, total, done = [], 0.0, False
+        for call in reply.calls:
+            result, reward, done = environment.call(call)
+            results.append((call.name, result))
+            total += reward
+            if done:
+                break
+        feedback = tool_feedback(results + refusals(reply), self._limits.max_observation_chars)
+        return replace(feedback, reward=total, done=done or feedback.done)
 
 
 class _EnvironmentSession:
@@ -94,6 +155,8 @@ class _EnvironmentSession:
         return self._interaction.opening(messages, observation)
 
     def respond(self, reply: Reply) -> Feedback:
+        if self._interaction.chat_options:
+            return self._interaction.call_tools(cast(ToolEnvironment, self._environment), reply)
         action, final = self._interaction.read(reply)
         if final or action is None:
             return Feedback(done=True, answer=action)
@@ -108,20 +171,35 @@ class _EnvironmentSession:
 def read_turn(content: str) -> tuple[str, bool]:
     """Return the action or the final answer, and whether it is final.
 
-    The first mark counts, since a model that runs on makes up what follows its action. Without a
-    mark, the whole content is the action, and the environment says what it makes of it.
+    Of equally sure marks the first counts, since a model that runs on makes up what follows its
+    action. Without a mark, the whole content is the action.
     """
     spoken = content[:MAX_TURN_CHARS]
-    mark = _MARK.search(spoken)
+    if (named := _NAMED.search(spoken)) and (end := spoken.find("\nObservation:", named.end())) > 0:
+        spoken = spoken[:end]
+    mark = next(filter(None, (pattern.search(spoken) for pattern in _MARKS)), None)
     if mark is None:
-        return content.strip(), False
+        return _bare(content), False
     rest = spoken[mark.end() :].strip()
-    if mark[1]:
-        return rest.partition(f"</{mark[1]}>")[0].strip(), mark[1].lower() == "response"
-    if rest.startswith(("<action>", "<act>")):
-        return rest.partition(">")[2].partition("</act")[0].strip(), False
-    fence = _FENCE.match(rest)
-    return (fence[1] if fence else rest.partition("\n")[0]).strip(), False
+    if not mark.groupdict().get("tag") and (inner := re.match(_TAG, rest)):
+        mark, rest = inner, rest[inner.end() :]
+    if not (tag := mark.groupdict().get("tag")):
+        fence = _FENCE.match(rest)
+        return fence[1].strip() if fence else _bare(rest.partition("\n")[0]), False
+    inside = rest.partition(f"</{tag}>")[0].rpartition(f"<{tag}>")[2].strip()
+    if tag.lower() == "response":
+        return inside, True
+    label = _NAMED.match(inside)
+    return _bare(inside[label.end() :] if label else inside), False
+
+
+def _bare(action: str) -> str:
+    """Take a line out of its quotes and off its full stop. Several lines are code, and stay."""
+    if "\n" in (action := action.strip()):
+        return action
+    action = _FULL_STOP.sub("", action)
+    quoted = _QUOTED.fullmatch(action)
+    return _FULL_STOP.sub("", quoted[2]) if quoted else action
 
 
 def first_messages(

@@ -16,17 +16,20 @@ from rlfuse._subprocess import Child, ChildEnded, ChildRaised
 from rlfuse.config import EnvSection, EpisodeSection
 from rlfuse.data import Task
 from rlfuse.rollout._interaction import EpisodeError, as_reward, overdue
+from rlfuse.rollout._records import Instance
 from rlfuse.rollout.environments._interface import Outcome
 
 
 class EnvironmentHost:
+    tools, action_pattern = (), None
+
     def __init__(self, config: EnvSection, limits: EpisodeSection) -> None:
         self._config, self._limits = config, limits
         self._lock = threading.Lock()
         self._closed = False
         self._start()
 
-    def environment(self) -> "_HostedEnvironment":
+    def environment(self, instance: Instance | None) -> "_HostedEnvironment":
         return _HostedEnvironment(self, self._limits.timeout)
 
     def close(self) -> None:
