@@ -94,12 +94,19 @@ def surface():
 
 
 def extends(new, old):
-    """Whether a signature only gained optional arguments at its end, to its own or its host's."""
+    """Whether a signature only gained defaults and optional arguments, its own or its host's."""
     if new.startswith(f"{old}(*args, ") and new.endswith(", **kwargs)"):
         return True
     if old.endswith(", **kwargs)") and new.endswith(", **kwargs)"):
         old, new = (x.replace(", **kwargs)", ")") for x in (old, new))
-    return old.endswith(")") and re.fullmatch(re.escape(old[:-1]) + r"(, \*|, \w+=)+\)", new)
+    if not old.endswith(")") or "(" not in old:
+        return False
+    name, _, listed = old[:-1].partition("(")
+    words = [one for one in listed.split(", ") if one]
+    # Positional ones may be added where the positional end, and others at the very end.
+    kept = (r"(\w+=, )*\*, " if one == "*" else re.escape(one) + "=?, " for one in words)
+    pattern = re.escape(f"{name}(") + "".join(kept) + r"(\*, |\w+=, )*"
+    return re.fullmatch(pattern, new.removesuffix(")") + ", ")
 
 
 def test_the_public_surface_is_the_listed_one():

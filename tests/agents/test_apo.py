@@ -6,8 +6,9 @@ import re
 import time
 
 import pytest
+from openai import AsyncOpenAI
 
-from rlfuse.agents import APO, LLM, PromptTemplate, Trainer
+from rlfuse.agents import APO, LLM, PromptTemplate, Trainer, VersionedPromptTemplate
 from rlfuse.agents._algorithms._apo import revised
 from rlfuse.agents._algorithms._base import block_on
 from support.agents import ask, scripted_endpoint
@@ -134,6 +135,36 @@ def test_useless_rewrites_are_recorded_and_a_dead_editor_stops_the_search():
     assert apo.get_best_prompt() == SEED
     with pytest.raises(RuntimeError, match=r"APO can't go on, as the call to editor failed"):
         search(options, lambda _: None, by_level, val=[10])
+
+
+def test_a_client_and_the_steps_of_the_search_are_used_as_in_agent_lightning():
+    class ByHand(APO):
+        async def run(self, train_dataset=None, val_dataset=None):
+            first = VersionedPromptTemplate("v0", SEED)
+            runs, mean = await self.evaluate_prompt_on_batch(first, "prompt", [1, 2, 0], "train")
+            assert (mean, [one["final_reward"] for one in runs]) == (0.5, [1, 0.5, None])
+            assert await self.compute_textual_gradient(first, runs) == "vague"
+            text = await self.textual_gradient_and_apply_edit(first, runs, prefix="[1]")
+            assert text == "level 1: {question}"
+            return await super().run([1], [1])
+
+        async def compute_textual_gradient(self, current_prompt, rollout_results, *, prefix=None):
+            criticised.append(current_prompt.prompt_template)
+            return await super().compute_textual_gradient(current_prompt, rollout_results)
+
+    criticised = []
+    answers = {"critic": "vague", "editor": "<template>level 1: {question}</template>"}
+    with scripted_endpoint(lambda body: answers[body["model"]]) as endpoint:
+        client = AsyncOpenAI(base_url=endpoint.url, api_key="k")
+        options = {"beam_width": 1, "branch_factor": 1, "beam_rounds": 1, "gradient_batch_size": 2}
+        apo = ByHand[int](client, gradient_model="critic", apply_edit_model="editor", **options)
+        apo.set_initial_resources({"prompt": SEED})
+        best = Trainer(algorithm=apo).fit(lambda n, given: by_level(n, given) + 1 / n, [1], [1])
+    assert (level_of(best.template), apo.history[1].critique) == (1, "vague")
+    assert criticised == [SEED] * 3  # the search goes through an override too
+    assert endpoint.requests[0][1]["messages"][0]["content"].count("<run ") == 2
+    with pytest.raises(TypeError, match="a name along with an async_openai_client"):
+        APO(gradient_model="critic")
 
 
 def test_what_the_search_lacks_is_named():

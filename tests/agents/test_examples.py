@@ -39,15 +39,10 @@ def test_a_plain_openai_agent_learns_its_sums(tmp_path):
     assert metrics[-1]["val/reward"] > before
 
 
-def test_apo_runs_against_a_local_model():
-    apo = import_module("optimize_prompt").search()
-    print(*apo.history, sep="\n")
-    seed, *children = apo.history
-    assert len(children) == 4
-    assert all(child.critique is not None for child in children)
-    assert any(child.batch_score is not None for child in children)
-    best = next(one for one in apo.history if one.prompt == apo.get_best_prompt())
-    assert best.score >= seed.score  # whether it is higher is up to the model
+def test_apo_beats_a_poor_prompt_on_held_out_tasks():
+    best, before, after = import_module("optimize_prompt").search()
+    print(best, "held out", before, after)
+    assert after >= before + 0.3
 
 
 @pytest.fixture

@@ -254,6 +254,31 @@ def test_an_algorithm_gets_what_it_names_and_may_be_a_class():
     assert asyncio.run(in_a_notebook()) == ([5], {"k": 1})
 
 
+def test_agent_lightnings_spellings_work(store):
+    @algo
+    async def function(*, store, llm_proxy, initial_resources):
+        return store, llm_proxy, initial_resources
+
+    class Own(Algorithm):
+        def run(self, train_dataset=None, val_dataset=None):
+            found = self.get_trainer(), self.get_store(), self.get_adapter(), self.get_llm_proxy()
+            return *found, self.get_initial_resources()
+
+    assert (function.is_async(), Own().is_async(), Baseline().is_async()) == (True, False, True)
+    assert asyncio.run(function(store=1, llm_proxy=2, initial_resources=3)) == (1, 2, 3)
+    with pytest.raises(ValueError, match="the store has not been set"):
+        function.run()
+    function.set_store(store)
+    assert asyncio.run(function.run()) == (store, None, None)
+
+    own, adapter, proxy = Own(), MessagesAdapter(), Proxy()
+    trainer = Trainer(algorithm=own, store=store, adapter=adapter, proxy=proxy)
+    own.set_initial_resources({"k": 1})
+    assert trainer.fit(plain) == own() == (trainer, store, adapter, proxy, {"k": 1})
+    function.set_llm_proxy(proxy)
+    assert asyncio.run(function.run())[1] is proxy
+
+
 def test_an_algorithms_error_stops_the_agents_and_their_rollouts_wait_in_the_store(tmp_path):
     def agent(task, resources):
         (tmp_path / "pid").write_text(str(os.getpid()))
@@ -369,7 +394,9 @@ def test_baseline_runs_every_task_each_epoch_and_prints_it(capsys, verbosity, li
     assert [one for one in lines if "rlfuse." in one][:1] == ([line] if line else [])
 
 
-def test_baseline_keeps_the_queue_short(store):
+def test_baseline_keeps_the_queue_short(store, monkeypatch):
+    pauses, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda s: pauses.append(s) or sleep(s))
     lengths, enqueue = [], store.enqueue_rollout
 
     async def watched(*args):
@@ -377,6 +404,7 @@ def test_baseline_keeps_the_queue_short(store):
         return await enqueue(*args)
 
     store.enqueue_rollout = watched
-    trainer = Trainer(algorithm=Baseline(max_queue_length=2), store=store)
+    trainer = Trainer(algorithm=Baseline(max_queue_length=2, polling_interval=0.012), store=store)
     means = trainer.fit(lambda task, _: time.sleep(0.03) or task, range(8), [10])
     assert (means, max(lengths)) == ({"train": 3.5, "val": 10}, 2)
+    assert 0.012 in pauses

@@ -8,7 +8,7 @@ if _missing := [name for name in _NEEDED if find_spec(name) is None]:
 
 from rlfuse.agents._adapters import Conversations, MessagesAdapter, TrajectoryAdapter
 from rlfuse.agents._agent import Command, emit_reward, reward
-from rlfuse.agents._algorithms._apo import APO, Candidate
+from rlfuse.agents._algorithms._apo import APO, Candidate, VersionedPromptTemplate
 from rlfuse.agents._algorithms._base import Algorithm, Baseline, algo
 from rlfuse.agents._algorithms._rl import RL
 from rlfuse.agents._proxy import Proxy
@@ -47,6 +47,7 @@ __all__ = [
     "Trainer",
     "Trajectory",
     "TrajectoryAdapter",
+    "VersionedPromptTemplate",
     "algo",
     "emit_reward",
     "reward",

@@ -80,13 +80,16 @@ class Trainer:
         check_agent(agent)
         datasets = _dataset("train_dataset", train_dataset), _dataset("val_dataset", val_dataset)
         algorithm = self.algorithm
-        resources = {k: v for k, v in self._resources.items() if k not in algorithm._replaces}
-        algorithm.initial_resources, algorithm.proxy = resources, self._proxy
-        algorithm.adapter = self._adapter or type(algorithm)._default_adapter()
+        given = self._resources or algorithm._own_resources or {}
+        resources = {k: v for k, v in given.items() if k not in algorithm._replaces}
+        algorithm.initial_resources = resources
+        algorithm.set_trainer(self)
+        algorithm.set_llm_proxy(self._proxy)
+        algorithm.set_adapter(self._adapter or type(algorithm)._default_adapter())
         algorithm._prepare(*datasets)
         pickled = _pickle(agent)
         with self._open_store() as store:
-            algorithm.store = store
+            algorithm.set_store(store)
             if resources:
                 block_on(store.add_resources(resources))
             with self._services(pickled, store, resources):

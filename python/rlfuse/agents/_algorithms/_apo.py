@@ -12,10 +12,12 @@ import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from types import GenericAlias
 from typing import Any
 
-from rlfuse.agents._adapters import Conversations, MessagesAdapter, final_reward
+from rlfuse.agents._adapters import MessagesAdapter, final_reward
 from rlfuse.agents._algorithms._base import Algorithm, Dataset, required
+from rlfuse.agents._proxy import Proxy
 from rlfuse.agents._records import (
     LLM,
     PromptTemplate,
@@ -28,6 +30,8 @@ from rlfuse.agents._records import (
 MAX_PROMPT_CHARS = 50_000
 _MAX_BRACES = 1000  # the search for tags is quadratic in unclosed ones
 _RUN_CHARS = 3000  # of each rollout, so that a batch fits a small model's context
+# What Agent Lightning asks a client for, where no model is named.
+_CLIENT_MODELS = {"gradient_model": "gpt-5-mini", "apply_edit_model": "gpt-4.1-mini"}
 
 _CRITIC = """\
 An agent was run on a few tasks with the prompt template below. A higher reward is better.
@@ -59,14 +63,6 @@ Reply with the new template alone."""
 _JINJA_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}|\{#.*?#\}|\{[{%#]", re.DOTALL)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _ScoredRollout:
-    task: Any
-    score: float
-    failed: bool
-    result: Conversations
-
-
 @dataclass(kw_only=True)
 class Candidate:
     """A prompt that the search has tried."""
@@ -81,6 +77,27 @@ class Candidate:
     score: float | None = None  # on the whole validation set
 
 
+@dataclass
+class VersionedPromptTemplate:
+    """A prompt, and the id of the resources under which its rollouts are stored."""
+
+    version: str
+    prompt_template: PromptTemplate
+    score: float | None = None
+
+
+@dataclass(kw_only=True)
+class _Parent(VersionedPromptTemplate):
+    """A prompt that the search is rewriting into `child`."""
+
+    child: Candidate
+    seed: int
+
+
+_Prompt = PromptTemplate | VersionedPromptTemplate | Candidate
+_Run = Mapping[str, Any]  # one result of `evaluate_prompt_on_batch`
+
+
 class APO(Algorithm):
     """Improve the first `PromptTemplate` of the initial resources. `fit` returns the best.
 
@@ -92,15 +109,20 @@ class APO(Algorithm):
 
     A rollout that fails, gives no reward or isn't finished after `rollout_batch_timeout` seconds
     scores `failure_reward`.
+
+    With an `async_openai_client`, the two models may be names, which that client is asked for.
     """
+
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
     _default_adapter = MessagesAdapter
 
     def __init__(
         self,
+        async_openai_client: Any = None,
         *,
-        gradient_model: LLM | None = None,
-        apply_edit_model: LLM | None = None,
+        gradient_model: LLM | str | None = None,
+        apply_edit_model: LLM | str | None = None,
         gradient_batch_size: int = 4,
         val_batch_size: int = 16,
         beam_width: int = 4,
@@ -113,9 +135,15 @@ class APO(Algorithm):
         seed: int = 0,
     ) -> None:
         self._models = {"gradient_model": gradient_model, "apply_edit_model": apply_edit_model}
+        self._client = client = async_openai_client
+        if client is not None and not hasattr(client, "chat"):
+            raise TypeError(f"async_openai_client must be an AsyncOpenAI, got {client!r:.80}")
         for name, model in self._models.items():
-            if not isinstance(model, LLM | None):
-                raise TypeError(f"{name} must be LLM(model=..., endpoint=...), got {model!r:.80}")
+            if not isinstance(model, LLM | None if client is None else LLM | str | None):
+                raise TypeError(
+                    f"{name} must be LLM(model=..., endpoint=...), or a name along with an "
+                    f"async_openai_client, got {model!r:.80}"
+                )
         if not 0 <= diversity_temperature < math.inf:
             raise ValueError(
                 f"diversity_temperature must be 0 or more, got {diversity_temperature}"
@@ -130,6 +158,7 @@ class APO(Algorithm):
         self._run_initial_validation = run_initial_validation
         self._failure_reward = as_reward(failure_reward)
         self._seed = whole_number("seed", seed, 0)
+        self._random = random.Random(self._seed)
         self.history: list[Candidate] = []
 
     def get_best_prompt(self) -> PromptTemplate:
@@ -144,7 +173,7 @@ class APO(Algorithm):
     def _prepare(self, train_dataset: Dataset | None, val_dataset: Dataset | None) -> None:
         self._train = required("train_dataset", train_dataset, self)
         self._val = required("val_dataset", val_dataset, self)
-        resources = self.initial_resources
+        resources = self.get_initial_resources() or {}
         names = [name for name, value in resources.items() if isinstance(value, PromptTemplate)]
         if not names:
             raise ValueError("APO needs a PromptTemplate in initial_resources to start from")
@@ -153,11 +182,15 @@ class APO(Algorithm):
             _fields_of(resources[self._name])
         except ValueError as error:
             raise ValueError(f"the template {self._name!r} is malformed: {error}") from None
-        if not isinstance(self.adapter, MessagesAdapter):
+        if hasattr(self, "adapter") and not isinstance(self.adapter, MessagesAdapter):
             raise TypeError(f"APO needs a MessagesAdapter, got {type(self.adapter).__name__}")
-        self._critic, self._editor = map(self._model, self._models)
+        for role in self._models:
+            self._model(role)
 
-    async def run(self, train_dataset: Dataset | None, val_dataset: Dataset | None) -> Any:
+    async def run(
+        self, train_dataset: Dataset | None = None, val_dataset: Dataset | None = None
+    ) -> Any:
+        self._prepare(train_dataset, val_dataset)  # a subclass may pass other tasks than `fit` got
         self._random = random.Random(self._seed)
         beam = [Candidate(version=0, round=0, prompt=self.initial_resources[self._name])]
         self.history = list(beam)
@@ -176,10 +209,81 @@ class APO(Algorithm):
         await self.store.add_resources({**self.initial_resources, self._name: best})
         return best
 
-    def _model(self, role: str) -> LLM:
+    async def evaluate_prompt_on_batch(
+        self,
+        prompt: _Prompt,
+        resource_name: str,
+        dataset: Dataset,
+        mode: str,
+        *,
+        prefix: str | None = None,
+    ) -> tuple[list[_Run], float]:
+        """Run the agent on each task with this prompt. Return the results and their mean score.
+
+        A result has `task`, `status`, `final_reward`, `error`, `spans`, and `messages`, which holds
+        `{"messages": [...]}` for each conversation. Given a `prefix`, this method and the next two
+        print it with what they found.
+        """
+        store, prompt = self.get_store(), _versioned(prompt)
+        resources = {**(self.get_initial_resources() or {}), resource_name: prompt.prompt_template}
+        await store.update_resources(prompt.version, resources)
+        ids = [
+            (await store.enqueue_rollout(dataset[index], mode, prompt.version)).rollout_id
+            for index in range(len(required("dataset", dataset, self)))
+        ]
+        await store.wait_for_rollouts(rollout_ids=ids, timeout=self._timeout)
+        runs: list[_Run] = []
+        for rollout in [await store.cancel_rollout(one) for one in ids]:
+            spans = await store.query_spans(rollout.rollout_id)
+            said = self._adapt(rollout, spans)
+            runs.append(
+                {
+                    "task": rollout.input,
+                    "status": rollout.status,
+                    "final_reward": final_reward(rollout, spans)[0],
+                    "error": said.error,
+                    "spans": [vars(span) for span in spans],
+                    "messages": [{"messages": list(talk)} for talk in said.messages],
+                }
+            )
+        mean = fmean(map(self._score_of, runs))
+        _log(prefix, f"mean reward {mean:.4g} over {len(runs)} {mode} tasks")
+        return runs, mean
+
+    async def compute_textual_gradient(
+        self, current_prompt: _Prompt, rollout_results: Sequence[_Run], *, prefix: str | None = None
+    ) -> str:
+        """Return `gradient_model`'s critique, from at most `gradient_batch_size` of the results."""
+        prompt, runs = _versioned(current_prompt), rollout_results
+        if len(runs) > self._gradient_batch_size:
+            runs = self._batch(runs, self._gradient_batch_size)
+        shown = "\n\n".join(_show(run, self._score_of(run)) for run in runs)
+        request = _CRITIC.format(template=prompt.prompt_template.template, runs=shown)
+        critique = await self._ask("gradient_model", request, prompt)
+        _log(prefix, f"critique: {critique}")
+        return critique
+
+    async def textual_gradient_and_apply_edit(
+        self, current_prompt: _Prompt, rollout: Sequence[_Run], *, prefix: str | None = None
+    ) -> str:
+        """Return `apply_edit_model`'s rewrite, unchecked, or without a critique the old text."""
+        prompt = _versioned(current_prompt)
+        critique = await self.compute_textual_gradient(prompt, rollout, prefix=prefix)
+        if isinstance(prompt, _Parent):
+            prompt.child.critique = critique
+        if not critique:
+            return prompt.prompt_template.template
+        request = _edit_request(prompt.prompt_template, critique)
+        text = _unwrapped(await self._ask("apply_edit_model", request, prompt))
+        _log(prefix, f"rewrite: {text}")
+        return text
+
+    def _model(self, role: str) -> LLM | str:
         if (given := self._models[role]) is not None:
             return given
-        if (main := main_llm_name(self.initial_resources)) is None:
+        if self._client is not None:
+            return _CLIENT_MODELS[role]
+        if (main := main_llm_name(self.get_initial_resources() or {})) is None:
             raise ValueError(f"APO needs a {role}, or a main_llm in initial_resources")
         own: LLM = self.initial_resources[main]
         return replace(own, sampling_parameters={})  # a limit that suits answers would cut prompts
@@ -214,26 +318,33 @@ class APO(Algorithm):
     ) -> bool:
         """Return whether both models answered."""
         assert parent.prompt is not None
-        runs = await self._run_rollouts(parent, tasks, "train")
+        prompt = _Parent(**vars(_versioned(parent)), child=child, seed=seed)
+        runs, _ = await self.evaluate_prompt_on_batch(prompt, self._name, tasks, "train")
         try:
-            request = _critique_request(parent.prompt, runs)
-            child.critique = await self._ask(self._critic, request, seed)
-            answer = await self._ask(
-                self._editor, _edit_request(parent.prompt, child.critique), seed
-            )
+            answer = await self.textual_gradient_and_apply_edit(prompt, runs)
         except RuntimeError as error:
             child.error = str(error)
             return False
         try:
-            child.prompt = revised(parent.prompt, answer)
+            child.prompt = revised(parent.prompt, answer or "")
         except ValueError as error:
             child.error = str(error)
         return True
 
-    async def _ask(self, llm: LLM, text: str, seed: int) -> str:
-        seeded = {"seed": seed} if llm.endpoint is None else {}  # some servers refuse a seed
-        messages = [{"role": "user", "content": text}]
-        return await self.proxy.complete(llm, messages, temperature=self._temperature, **seeded)
+    async def _ask(self, role: str, text: str, about: VersionedPromptTemplate) -> str:
+        model, messages = self._model(role), [{"role": "user", "content": text}]
+        options: dict[str, Any] = {"messages": messages, "temperature": self._temperature}
+        if isinstance(model, LLM):
+            if model.endpoint is None and isinstance(about, _Parent):  # some servers refuse a seed
+                options["seed"] = about.seed
+            return await (self.get_llm_proxy() or Proxy()).complete(model, **options)
+        from openai import OpenAIError
+
+        try:
+            answer = await self._client.chat.completions.create(model=model, **options)
+        except OpenAIError as error:
+            raise RuntimeError(f"the call to {model} failed: {error}") from None
+        return answer.choices[0].message.content or ""
 
     async def _select(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         """Of equals, the older prompt stays."""
@@ -253,45 +364,35 @@ class APO(Algorithm):
             candidate.score = await self._score(candidate, self._val)
 
     async def _score(self, candidate: Candidate, tasks: Dataset) -> float:
-        runs = await self._run_rollouts(candidate, tasks, "val")
-        if failed := [run for run in runs if run.failed]:
+        prompt = _versioned(candidate)
+        runs, mean = await self.evaluate_prompt_on_batch(prompt, self._name, tasks, "val")
+        if failed := [run for run in runs if run["final_reward"] is None]:
             print(
                 f"version {candidate.version}: {len(failed)} of {len(runs)} rollouts failed, "
-                f"first: {failed[0].result.error}"
+                f"first: {failed[0].get('error')}"
             )
-        return fmean(run.score for run in runs)
+        return mean
 
-    async def _run_rollouts(
-        self, candidate: Candidate, tasks: Dataset, mode: str
-    ) -> list[_ScoredRollout]:
-        store, name = self.store, f"apo-{candidate.version}"
-        await store.update_resources(name, {**self.initial_resources, self._name: candidate.prompt})
-        ids = [
-            (await store.enqueue_rollout(tasks[index], mode, name)).rollout_id
-            for index in range(len(tasks))
-        ]
-        await store.wait_for_rollouts(rollout_ids=ids, timeout=self._timeout)
-        runs = []
-        for rollout in [await store.cancel_rollout(one) for one in ids]:
-            spans = await store.query_spans(rollout.rollout_id)
-            reward, _ = final_reward(rollout, spans)
-            runs.append(
-                _ScoredRollout(
-                    task=rollout.input,
-                    score=self._failure_reward if reward is None else reward,
-                    failed=reward is None,
-                    result=self.adapter.adapt(rollout, spans),
-                )
-            )
-        return runs
+    def _score_of(self, run: _Run) -> float:
+        return self._failure_reward if run["final_reward"] is None else run["final_reward"]
 
     def _batch(self, tasks: Dataset, size: int) -> list[Any]:
         return [tasks[i] for i in self._random.sample(range(len(tasks)), min(size, len(tasks)))]
 
 
-def _critique_request(prompt: PromptTemplate, runs: Sequence[_ScoredRollout]) -> str:
-    shown = "\n\n".join(_show(run) for run in runs)
-    return _CRITIC.format(template=prompt.template, runs=shown)
+def _versioned(prompt: _Prompt) -> VersionedPromptTemplate:
+    if isinstance(prompt, PromptTemplate):
+        return VersionedPromptTemplate("apo", prompt)
+    if isinstance(prompt, Candidate):
+        if prompt.prompt is None:
+            raise ValueError(f"version {prompt.version} has no prompt: {prompt.error}")
+        return VersionedPromptTemplate(f"apo-{prompt.version}", prompt.prompt, prompt.score)
+    return prompt
+
+
+def _log(prefix: str | None, text: str) -> None:
+    if prefix is not None:
+        print(prefix, text)
 
 
 def _edit_request(prompt: PromptTemplate, critique: str) -> str:
@@ -366,15 +467,15 @@ def _checked_jinja(text: str, fields: Sequence[str]) -> str:
     return text
 
 
-def _show(run: _ScoredRollout) -> str:
-    lines = [f"task: {json.dumps(run.task, ensure_ascii=False)}"]
-    lines += [_line(message) for talk in run.result.messages for message in talk]
-    if run.result.error:
-        lines.append(f"problem: {run.result.error}")
+def _show(run: _Run, score: float) -> str:
+    lines = [f"task: {json.dumps(run['task'], ensure_ascii=False)}"] if "task" in run else []
+    lines += [_line(one) for talk in run["messages"] for one in talk.get("messages", [talk])]
+    if run.get("error"):
+        lines.append(f"problem: {run['error']}")
     body = "\n".join(lines).encode(errors="backslashreplace").decode()
     if len(body) > _RUN_CHARS:
         body = f"{body[: _RUN_CHARS // 2]}\n[...]\n{body[-_RUN_CHARS // 2 :]}"
-    return f'<run reward="{run.score:g}">\n{body}\n</run>'
+    return f'<run reward="{score:g}">\n{body}\n</run>'
 
 
 def _line(message: Mapping[str, Any]) -> str:

@@ -4,6 +4,7 @@ import abc
 import asyncio
 import functools
 import inspect
+import itertools
 import json
 import math
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -12,7 +13,16 @@ from typing import Any, TypeVar
 
 from rlfuse.agents._adapters import TrajectoryAdapter, final_reward
 from rlfuse.agents._proxy import Proxy
-from rlfuse.agents._records import FINISHED, WAITING, Resources, Rollout, Span, choice, whole_number
+from rlfuse.agents._records import (
+    FINISHED,
+    WAITING,
+    Resources,
+    Rollout,
+    Span,
+    choice,
+    seconds,
+    whole_number,
+)
 from rlfuse.agents._store import Store, poll_intervals
 
 Dataset = Sequence[Any]
@@ -32,43 +42,106 @@ class Algorithm(abc.ABC):
 
     _default_adapter: Callable[[], Any] = TrajectoryAdapter
     _replaces: tuple[str, ...] = ()  # resources that it supplies itself
+    _own_resources: Resources | None = None  # for a trainer that has none
 
     @abc.abstractmethod
-    def run(self, train_dataset: Dataset | None, val_dataset: Dataset | None) -> Any:
+    def run(self, train_dataset: Dataset | None = None, val_dataset: Dataset | None = None) -> Any:
         """Queue rollouts in `self.store` and read their results. `fit` returns what this does."""
 
     def _prepare(self, train_dataset: Dataset | None, val_dataset: Dataset | None) -> None:  # noqa: B027
         """Raise on bad input, before any process is started."""
 
+    def _adapt(self, rollout: Rollout, spans: Sequence[Span]) -> Any:
+        adapter = getattr(self, "adapter", None) or type(self)._default_adapter()
+        return adapter.adapt(rollout, spans)
+
+    # The rest are Agent Lightning's spellings.
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(*args, **kwargs)
+
+    def is_async(self) -> bool:
+        return inspect.iscoroutinefunction(self.run)
+
+    def get_store(self) -> Store:
+        return self._given("store")
+
+    def set_store(self, store: Store) -> None:
+        self.store = store
+
+    def get_trainer(self) -> Any:
+        return self._given("_trainer")
+
+    def set_trainer(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def get_adapter(self) -> Any:
+        return self._given("adapter")
+
+    def set_adapter(self, adapter: Any) -> None:
+        self.adapter = adapter
+
+    def get_llm_proxy(self) -> Proxy | None:
+        return getattr(self, "proxy", None)
+
+    def set_llm_proxy(self, llm_proxy: Proxy) -> None:
+        self.proxy = llm_proxy
+
+    def get_initial_resources(self) -> Resources | None:
+        return getattr(self, "initial_resources", None)
+
+    def set_initial_resources(self, resources: Resources) -> None:
+        self.initial_resources = self._own_resources = resources
+
+    def _given(self, name: str) -> Any:
+        if (value := getattr(self, name, None)) is None:
+            name = name.lstrip("_")
+            raise ValueError(f"the {name} has not been set: Trainer.fit or set_{name} does that")
+        return value
+
 
 class _FunctionAlgorithm(Algorithm):
     _ARGUMENTS = ("store", "train_dataset", "val_dataset", "proxy", "adapter", "initial_resources")
+    _ALIAS = "llm_proxy"  # given only by name, as `**kwargs` may be passed on
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function)  # type: ignore[arg-type]
         self._function = function
         self._wanted: list[str] = []
+        names = (*self._ARGUMENTS, self._ALIAS)
         for name, parameter in inspect.signature(function).parameters.items():
             if parameter.kind is parameter.VAR_KEYWORD:
-                self._wanted = list(self._ARGUMENTS)
-            elif name in self._ARGUMENTS and parameter.kind is not parameter.POSITIONAL_ONLY:
+                self._wanted += self._ARGUMENTS
+            elif name in names and parameter.kind is not parameter.POSITIONAL_ONLY:
                 self._wanted.append(name)
             elif parameter.default is parameter.empty:
-                offer = ", ".join(self._ARGUMENTS)
+                offer = ", ".join(names)
                 raise TypeError(
                     f"an algorithm can't be given {name!r}; by name it can have {offer}"
                 )
 
-    def run(self, train_dataset: Dataset | None, val_dataset: Dataset | None) -> Any:
-        offer = {**vars(self), "train_dataset": train_dataset, "val_dataset": val_dataset}
-        return self._function(**{name: offer[name] for name in self._wanted})
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def is_async(self) -> bool:
+        return inspect.iscoroutinefunction(self._function)
+
+    def run(self, train_dataset: Dataset | None = None, val_dataset: Dataset | None = None) -> Any:
+        offer = {
+            "train_dataset": train_dataset,
+            "val_dataset": val_dataset,
+            "initial_resources": self.get_initial_resources(),
+            **dict.fromkeys(("proxy", self._ALIAS), self.get_llm_proxy()),
+        }
+        given = {name: offer[name] if name in offer else self._given(name) for name in self._wanted}
+        return self._function(**given)
 
 
 def algo(function: Callable[..., Any]) -> Algorithm:
     """Make an algorithm of a function, sync or async.
 
-    It gets those of `store`, `train_dataset`, `val_dataset`, `proxy`, `adapter` and
-    `initial_resources` that its signature names.
+    It gets those of `store`, `train_dataset`, `val_dataset`, `proxy` (or `llm_proxy`), `adapter`
+    and `initial_resources` that its signature names. Calling the result calls the function.
     """
     return _FunctionAlgorithm(function)
 
@@ -113,7 +186,8 @@ class Baseline(Algorithm):
 
     Without a `val_dataset`, the first `train_split` of the tasks run as "train" and the rest as
     "val". At most `max_queue_length` rollouts wait for a worker. `span_verbosity` is "none",
-    "keys" or "key_values".
+    "keys" or "key_values". It looks at the store every `polling_interval` seconds, by default
+    many times a second.
     """
 
     def __init__(
@@ -123,6 +197,7 @@ class Baseline(Algorithm):
         train_split: float = 0.5,
         max_queue_length: int = 4,
         span_verbosity: str = "keys",
+        polling_interval: float | None = None,
     ) -> None:
         if not 0 <= train_split <= 1:
             raise ValueError(f"train_split must be from 0 to 1, got {train_split!r}")
@@ -130,21 +205,27 @@ class Baseline(Algorithm):
         self._train_split = train_split
         self._max_queue_length = whole_number("max_queue_length", max_queue_length)
         self._verbosity = choice("span_verbosity", span_verbosity, ("none", "keys", "key_values"))
+        self._intervals: Callable[[], Iterator[float]] = poll_intervals
+        if polling_interval is not None:
+            interval = seconds("polling_interval", polling_interval)
+            self._intervals = functools.partial(itertools.repeat, interval)
 
     def _prepare(self, train_dataset: Dataset | None, val_dataset: Dataset | None) -> None:
         if val_dataset is None or not len(val_dataset):
             required("train_dataset", train_dataset, self)
 
-    async def run(self, train_dataset: Dataset | None, val_dataset: Dataset | None) -> Any:
+    async def run(
+        self, train_dataset: Dataset | None = None, val_dataset: Dataset | None = None
+    ) -> Any:
         by_mode: dict[str, _RewardTotals] = {}
         unfinished: list[str] = []
         for _ in range(self._n_epochs):
             for mode, task in self._tasks(train_dataset, val_dataset):
-                pause = poll_intervals()
+                pause = self._intervals()
                 while await self._collect(unfinished, by_mode) >= self._max_queue_length:
                     await asyncio.sleep(next(pause))
                 unfinished.append((await self.store.enqueue_rollout(task, mode)).rollout_id)
-        pause = poll_intervals()
+        pause = self._intervals()
         while unfinished:
             await asyncio.sleep(next(pause))
             await self._collect(unfinished, by_mode)
@@ -181,7 +262,7 @@ class Baseline(Algorithm):
         if self._verbosity != "none":
             for span in spans:
                 print(f"  {self._describe(span)}")
-        lack = getattr(self.adapter.adapt(rollout, spans), "error", None)
+        lack = getattr(self._adapt(rollout, spans), "error", None)
         if lack and not error:
             print(f"  nothing to learn from: {lack}")
 

@@ -79,7 +79,7 @@ class RL(Algorithm):
         if load_tokenizer(path).chat_template is None:
             raise ValueError(f"model.path: agents need a chat template, and {path} has none")
 
-    def run(self, train_dataset: Dataset | None, val_dataset: Dataset | None) -> Any:
+    def run(self, train_dataset: Dataset | None = None, val_dataset: Dataset | None = None) -> Any:
         from rlfuse.train import language_job, run_job
 
         config = self._config
