@@ -3,9 +3,11 @@ import json
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx
 import openai
+import pydantic
 import pytest
 import torch
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
@@ -14,6 +16,7 @@ from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExport
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from support.templates import TEMPLATES, family_tokenizer
 
 from rlfuse.agents import LLM, MessagesAdapter, Proxy, TrajectoryAdapter
 from rlfuse.agents._algorithms._base import block_on
@@ -103,6 +106,167 @@ def test_tool_calls_stream_and_their_results_reach_the_prompt(server, attempt, m
     assert [len(talk) for talk in talks] == [4, 2]
 
 
+def scripted_engine(tokenizer, *texts, tool_format="auto", context=100_000):
+    """Return `ask(**request)`, which gives an answer or a refusal, and the prompt's text."""
+    answers = iter(texts)
+
+    def sample(prompts, sampling):
+        tokens = tokenizer.encode(next(answers), add_special_tokens=False)
+        return [[Completion(tokens, [-1.0] * len(tokens), False)]]
+
+    def ask(**request):
+        [answer] = engine.answer([ChatCall(request=ChatRequest(**request), seed=0)])
+        if isinstance(answer, Refusal):
+            return answer, None
+        return answer.choices[0].message.plain(), tokenizer.decode(answer.prompt_token_ids)
+
+    sampler = SimpleNamespace(tokenizer=tokenizer, end_ids={tokenizer.eos_token_id}, sample=sample)
+    engine = ChatEngine(sampler, ChatFormat(context=context, tool_format=tool_format))
+    return ask
+
+
+def result_of(message):
+    call = message["tool_calls"][0]["id"]
+    return [*HELLO, message, {"role": "tool", "tool_call_id": call, "content": "the result"}]
+
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+ADD = [{"type": "function", "function": {"name": "add", "description": "+", "parameters": SCHEMA}}]
+XML_CALL = "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"
+ONLY_THOUGHT = CALL.replace("add", "drop")
+
+
+@pytest.mark.parametrize(
+    ("family", "said", "reasoning"),
+    [
+        ("qwen3", f"<think>{ONLY_THOUGHT}</think>{CALL}", ONLY_THOUGHT),
+        ("qwen3_6", f"Sum.</think>{XML_CALL}", "Sum."),
+        ("llama3_1", '{"name": "add", "parameters": {"a": 1}}', None),
+        ("gemma4", "<|tool_call>call:add{a:1}<tool_call|>", None),
+        ("gemma", CALL, None),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>Sum.<|end|><|start|>assistant to=functions.add"
+            '<|channel|>commentary json<|message|>{"a": 1}<|call|>',
+            "Sum.",
+        ),
+    ],
+)
+def test_a_familys_call_is_read_and_its_turn_written_back(family, said, reasoning):
+    ask = scripted_engine(family_tokenizer(family), said, "1")
+    message, _ = ask(messages=HELLO, tools=ADD)
+    assert (message["content"], message.get("reasoning_content")) == (None, reasoning)
+    assert [call["function"] for call in message["tool_calls"]] == [
+        {"name": "add", "arguments": '{"a": 1}'}
+    ]
+    turn = ask(messages=result_of(message), tools=ADD)[1].partition("hello")[2]
+    assert ("the result" in turn, "add" in turn, (reasoning or "") in turn) == (True,) * 3
+
+
+def test_unfinished_reasoning_runs_no_tool_and_an_unreadable_family_is_named():
+    ask = scripted_engine(family_tokenizer("qwen3"), f"<think>{CALL}", CALL * 2)
+    message, _ = ask(messages=HELLO, tools=ADD)
+    assert message == {"role": "assistant", "content": "", "reasoning_content": CALL}
+    assert len(ask(messages=HELLO, tools=ADD, parallel_tool_calls=False)[0]["tool_calls"]) == 1
+
+    tokenizer = family_tokenizer("lfm2")
+    tokenizer.name_or_path = "some/model"
+    ask = scripted_engine(tokenizer, "hi")
+    refusal, _ = ask(messages=HELLO, tools=ADD)
+    assert refusal.status == 400
+    assert all(name in refusal.message for name in ("some/model", "tool_format"))
+    assert ask(messages=HELLO)[0]["content"] == "hi"
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_a_call_in_a_users_format_is_shown_once_with_its_result(family, tmp_path):
+    parser = "def parse(text): return [('add', {'a': 7531})] * ('<<7531>>' in text)"
+    (tmp_path / "own.py").write_text(parser)
+    tokenizer, tool_format = family_tokenizer(family), f"{tmp_path}/own.py:parse"
+    ask = scripted_engine(tokenizer, "</think><<7531>>", "1", tool_format=tool_format)
+    message, _ = ask(messages=HELLO, tools=ADD)
+    _, prompt = ask(messages=result_of(message), tools=ADD)
+    assert (prompt.count("7531"), prompt.count("the result")) == (1, 1)
+
+
+def test_a_huge_prompt_is_refused_before_it_is_all_tokenized(monkeypatch):
+    tokenizer, lengths = tiny_tokenizer(), []
+    ask, encode = scripted_engine(tokenizer, "fits", context=70_000), tokenizer.encode
+    assert len(ask(messages=[{"role": "user", "content": "x" * 69_996}])[1]) > 69_996
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda x, **k: lengths.append(len(x)) or encode(x, **k)
+    )
+    refusal, _ = ask(messages=[{"role": "user", "content": "word " * 1_400_000}])
+    assert (refusal.status, refusal.code) == (400, "context_length_exceeded")
+    assert 0 < sum(lengths) < 200_000
+
+
+def test_responses_are_valid_streamed_or_not_and_can_be_continued(server, attempt, monkeypatch):
+    say(monkeypatch, *[f"<think>Hm.</think>Wait.{CALL}"] * 2, "1")
+    responses = client(attempt).responses
+    tools = [{"type": "function", "name": "add", "parameters": {}, "strict": False}]
+    asked = {"model": "m", "input": "hello", "instructions": "Be brief.", "tools": tools}
+    body = post(f"{attempt.base_url}/responses", {**asked, "stream": True}).text
+    event = pydantic.TypeAdapter(openai.types.responses.ResponseStreamEvent)
+    parts = [event.validate_json(x[6:]) for x in body.splitlines() if x.startswith("data: ")]
+    assert [part.sequence_number for part in parts] == list(range(len(parts)))
+    with responses.stream(**asked) as stream:
+        first = stream.get_final_response()
+    thought, _, call = first.output
+    assert (thought.content[0].text, first.output_text) == ("Hm.", "Wait.")
+    assert (call.name, call.arguments) == ("add", '{"a": 1}')
+
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "one"}
+    scores = ["message.output_text.logprobs"]
+    last = responses.create(
+        model="m", input=[result], previous_response_id=first.id, include=scores
+    )
+    assert [one.token for one in last.output[0].content[0].logprobs] == ["1", "</s>"]
+    prompt = server.spans(attempt)[2].attributes["prompt_token_ids"]
+    assert (last.usage.input_tokens, last.usage.output_tokens) == (len(prompt), 2)
+    said = f"<s>hello|Wait.{CALL}|<tool_response>one</tool_response>|>"
+    assert tiny_tokenizer().decode(prompt) == said
+    monkeypatch.undo()
+    cut = responses.create(model="m", input="hello", max_output_tokens=1, temperature=0)
+    assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+
+
+def test_text_completions_take_the_prompt_as_it_is_and_train(server, attempt, tiny_path):
+    own, ids = client(attempt), tiny_tokenizer().encode("ab")
+    assert [model.id for model in own.models.list()] == [tiny_path, "main_llm"]
+    assert own.models.retrieve(tiny_path).id == tiny_path
+    asked = {"model": "m", "temperature": 0, "max_tokens": 3}
+    one, other = own.completions.create(prompt=["ab", "cd"], logprobs=0, **asked).choices
+    chunks = own.completions.create(prompt=ids, stream=True, **asked)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == one.text != other.text
+    segment = TrajectoryAdapter().adapt(*server.finish(attempt)).segments[-1]
+    assert list(segment.tokens[:-3]) == ids
+    logits = tiny_model()(torch.tensor([segment.tokens])).logits[0, -4:-1]
+    expected = logits.double().log_softmax(-1).amax(-1).tolist()
+    assert one.logprobs.token_logprobs == pytest.approx(expected, abs=1e-4)
+    assert segment.logprobs[-3:] == pytest.approx(expected, abs=1e-4)
+
+
+def test_an_upstream_honours_what_our_models_refuse(server):
+    scored = {"tokens": ["a"], "token_logprobs": [-0.5], "top_logprobs": [{"a": -0.5, "b": -1}]}
+    text = {"text": "a", "logprobs": scored, "token_ids": [7], "prompt_token_ids": [1]}
+    answer = completion("{}", logprobs={"content": [{"logprob": -1, "top_logprobs": [{"b": 1}]}]})
+    with scripted_endpoint(lambda body: {"choices": [text]} if "prompt" in body else answer) as up:
+        attempt = server.attempt(main_llm=LLM(model="m", endpoint=up.url))
+        [choice] = client(attempt).completions.create(model="m", prompt="x", logprobs=2).choices
+        assert (choice.text, choice.logprobs.top_logprobs) == ("a", scored["top_logprobs"])
+        other = server.attempt(main_llm=LLM(model="m", endpoint=up.url))
+        form = {"format": {"type": "json_schema", "name": "n", "schema": {}}}
+        asked = {"input": "hello", "text": form, "top_logprobs": 1, "store": False, "top_p": 0.5}
+        [part] = post(f"{other.base_url}/responses", asked).json()["output"][0]["content"]
+    assert part["logprobs"] == answer["choices"][0]["logprobs"]["content"]
+    form = {"type": "json_schema", "json_schema": {"name": "n", "schema": {}}}
+    sent = {"model": "m", "messages": HELLO, "response_format": form, "top_logprobs": 1}
+    assert up.requests[1][1] == {**sent, "top_p": 0.5, "logprobs": True, "return_token_ids": True}
+    [segment] = TrajectoryAdapter().adapt(*server.finish(attempt)).segments
+    assert (segment.tokens, segment.logprobs) == ((1, 7), (0, -0.5))
+
+
 def test_calls_that_arrive_together_share_a_batch(server, tiny_path, monkeypatch):
     sizes, sample, release = [], TransformersSampler.sample, threading.Event()
 
@@ -189,6 +353,23 @@ def test_an_upstreams_failure_reaches_the_agent_and_the_spans(server, answer, st
     assert message in TrajectoryAdapter().adapt(*server.finish(attempt)).error
 
 
+@pytest.mark.parametrize(
+    ("status", "error"),
+    [
+        (429, {"message": "slow down", "code": "rate_limit_exceeded", "type": "tokens"}),
+        (400, {"message": "too long", "code": "context_length_exceeded", "param": "messages"}),
+        (400, {"message": "unknown model", "code": "model_not_found"}),
+        (400, {"message": "roles must alternate", "code": 400}),
+    ],
+)
+def test_an_upstreams_error_is_passed_on_and_not_retried(server, status, error):
+    with scripted_endpoint(lambda _: (status, {"error": error}, {"Retry-After": "7"})) as upstream:
+        response = chat(server.attempt(main_llm=LLM(model="m", endpoint=upstream.url)))
+    assert (response.status_code, response.headers["Retry-After"]) == (status, "7")
+    assert {**error, "message": ""}.items() <= {**response.json()["error"], "message": ""}.items()
+    assert len(upstream.requests) == 1
+
+
 def test_an_answer_that_the_agent_gave_up_on_is_not_recorded(server):
     release = threading.Event()
     with scripted_endpoint(lambda body: release.wait(60) and "late") as upstream:
@@ -223,6 +404,15 @@ def test_bad_requests_are_refused_with_their_cause(server, attempt):
     for response, status, message in [
         (chat(attempt, messages=[]), 400, "messages"),
         (chat(attempt, temperature=-1), 400, "temperature"),
+        (chat(attempt, logprobs=True, top_logprobs=2), 400, "top_logprobs: a model that"),
+        (chat(attempt, response_format={"type": "json_object"}), 400, "response_format: a model"),
+        (post(f"{url}/completions", {"prompt": "a", "logprobs": 2}), 400, "must be 0"),
+        (post(f"{url}/completions", {"prompt": [10**6]}), 400, "no token 1000000"),
+        (post(f"{url}/completions", {"prompt": "a", "echo": True}), 400, "echo"),
+        (post(f"{url}/responses", {"input": "a", "tools": [{"type": "mcp"}]}), 400, "functions"),
+        (post(f"{url}/responses", {"input": [{"type": "function_call"}]}), 400, "'name'"),
+        (post(f"{url}/responses", {"input": "a", "conversation": "c"}), 400, "conversation"),
+        (post(f"{url}/responses", {"previous_response_id": "r"}), 400, "no response 'r'"),
         (chat(attempt, messages=image), 400, "text only"),
         (chat(attempt, messages=[{"role": "user", "content": "x" * 600}]), 400, "limit is 511"),
         (chat(attempt, padding="x" * 20_000), 413, "max_request_bytes=20000"),
@@ -240,7 +430,8 @@ def test_bad_requests_are_refused_with_their_cause(server, attempt):
         )
     packed = {"content": gzip.compress(b" " * 10**6), "headers": {"Content-Encoding": "gzip"}}
     assert httpx.post(f"{url}/traces", **packed).status_code == 413
-    assert chat(attempt).status_code == 200
+    with pytest.warns(UserWarning, match="presence_penalty has no effect"):
+        assert chat(attempt, presence_penalty=1).status_code == 200
 
     _, spans = server.finish(attempt)
     assert chat(attempt).status_code == post(f"{url}/reward", {"reward": 1}).status_code == 410
@@ -263,7 +454,8 @@ def test_a_key_guards_every_route(tmp_path):
             url = f"{attempt.base_url}/{route}"
             return httpx.post(url, json={"reward": 1}, headers=headers, verify=False).status_code
 
-        routes = ("chat/completions", "reward", "traces")
+        routes = ("chat/completions", "responses", "completions", "reward", "traces")
+        assert httpx.get(f"{attempt.base_url}/models", verify=False).status_code == 401
         assert {status(route, key) for route in routes for key in (None, "sesam")} == {401}
         assert server.spans(attempt) == []
         assert status("reward", attempt.api_key) == 200

@@ -235,6 +235,48 @@ def test_an_exporter_made_in_a_rollout_finds_the_store():
     assert [[span.name for span in spans] for _, spans in done] == [["one"], ["two"]]
 
 
+@pytest.mark.parametrize("is_global", [True, False])
+def test_an_exporter_that_a_process_keeps_reports_to_each_rollout(is_global):
+    from opentelemetry import trace
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    class Agent:
+        def __init__(self):
+            self.provider = TracerProvider()
+            self.provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+            if is_global:
+                trace.set_tracer_provider(self.provider)
+
+        def rollout(self, task, resources):
+            self.provider.get_tracer("test").start_span(task).end()
+            if not is_global:  # the global one is flushed for the agent
+                self.provider.force_flush()
+                self.provider.get_tracer("test").start_span("too late").end()
+
+    done = run_tasks(Agent, list("abcde"), concurrency=2, proxy=Proxy(api_key="k"))
+    assert [[span.name for span in spans] for _, spans in done] == [[one] for one in "abcde"]
+
+
+def test_the_users_own_openai_variables_stay_where_the_proxy_has_no_model(monkeypatch):
+    def agent(task, resources):
+        url = resources["m"].endpoint if resources else None
+        return (os.environ.get("OPENAI_BASE_URL"), os.environ["OPENAI_API_KEY"]) == (url, "own")
+
+    @algo
+    async def run(*, store):
+        for resources in ({"m": LLM(model="m")}, {}):
+            await store.add_resources(resources)
+            rollout_id = (await store.enqueue_rollout(0)).rollout_id
+            await store.wait_for_rollouts(rollout_ids=[rollout_id], timeout=300)
+            assert rewards_of(await store.query_spans(rollout_id)) == [1]
+
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    monkeypatch.setenv("OPENAI_API_KEY", "own")
+    Trainer(algorithm=run).fit(agent)
+
+
 def test_an_algorithm_gets_what_it_names_and_may_be_a_class():
     adapter, proxy = MessagesAdapter(), Proxy()
 

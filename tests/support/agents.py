@@ -85,7 +85,7 @@ class Served:
     def attempt(self, **resources):
         block_on(self.store.add_resources(resources))
         block_on(self.store.enqueue_rollout("a task"))
-        return self.proxy._assignment(block_on(self.store.dequeue_rollout()), resources)
+        return self.proxy._assignment(block_on(self.store.dequeue_rollout()), resources, "process")
 
     def spans(self, attempt):
         return block_on(self.store.query_spans(attempt.rollout.rollout_id))
@@ -121,23 +121,27 @@ def completion(content, **choice):
 
 @contextmanager
 def scripted_endpoint(script):
-    """`script(body)` returns text, a completion, `(status, body)`, or None to drop the line.
+    """`script(body)` returns text, a completion, `(status, body[, headers])`, or None to hang up.
 
     Yields the server, with its `url` and the `requests` that it got, as `(headers, body)`.
     """
+
+    routes = ("/v1/chat/completions", "/v1/completions")
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.requests.append((self.headers, body))
-            answer = script(body) if self.path == "/v1/chat/completions" else (404, {})
+            answer = script(body) if self.path in routes else (404, {})
             if answer is None:
                 self.connection.shutdown(2)
                 return
-            status, answer = answer if isinstance(answer, tuple) else (200, answer)
+            status, answer, *headers = answer if isinstance(answer, tuple) else (200, answer)
             data = json.dumps(completion(answer) if isinstance(answer, str) else answer).encode()
             self.send_response(status)
             self.send_header("Content-Length", str(len(data)))
+            for header in dict(*headers).items():
+                self.send_header(*header)
             self.end_headers()
             self.wfile.write(data)
 

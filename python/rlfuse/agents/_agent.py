@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -18,11 +19,22 @@ from urllib.parse import urlsplit
 
 from rlfuse._subprocess import describe_exit, output_tail
 from rlfuse._user_code import describe_error
-from rlfuse.agents._records import LLM, PromptTemplate, Resources, Rollout, as_reward
+from rlfuse.agents._otel import PROCESS_HEADER
+from rlfuse.agents._records import (
+    LLM,
+    Attempt,
+    PromptTemplate,
+    Resources,
+    Rollout,
+    as_reward,
+    llms_in,
+)
 
 # A process runs one attempt at a time, so its threads and child processes all find it here.
 _URL_VARIABLE = "RLFUSE_BASE_URL"
 _KEY_VARIABLE = "RLFUSE_API_KEY"
+
+_OPENAI_VARIABLES = ("OPENAI_BASE_URL", "OPENAI_API_KEY")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -119,10 +131,17 @@ class CommandFailed(Exception):
 @dataclass(frozen=True, kw_only=True)
 class AttemptRequest:
     attempt_id: str
+    process: str  # names the one of its worker's processes that is to run it
     rollout: Rollout
     resources: Resources  # their models point at the proxy
     base_url: str
     api_key: str
+    checks_key: bool  # or else the proxy takes any
+
+    @property
+    def attempt(self) -> Attempt:
+        assert self.rollout.attempt is not None
+        return self.rollout.attempt
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +167,8 @@ class AgentRunner:
 
     def __init__(self, agent: Any) -> None:
         self._agent = agent
+        self._own = {name: os.environ[name] for name in _OPENAI_VARIABLES if name in os.environ}
+        self._imported_tracing = _tracer_provider()
 
     @functools.cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
@@ -155,17 +176,25 @@ class AgentRunner:
         return asyncio.new_event_loop()
 
     def run(self, assignment: AttemptRequest) -> AttemptResult:
-        _set_environment(assignment)
+        _set_environment(assignment, self._own)
         try:
             value = self._call(assignment)
         except CommandFailed as error:
             return AttemptResult(error=str(error))
         except BaseException as error:  # `sys.exit` and a cancelled task among them
             return AttemptResult(error=describe_error(error)[:_ERROR_CHARS])
+        finally:
+            self._flush_spans()
         try:
             return AttemptResult(reward=None if value is None else as_reward(value))
         except Exception as error:  # from any object's `__float__`
             return AttemptResult(error=f"the agent must return its reward or None: {error}")
+
+    def _flush_spans(self) -> None:
+        """A provider that was set at import exports elsewhere, and could keep us waiting."""
+        provider = _tracer_provider()
+        if provider is not self._imported_tracing and hasattr(provider, "force_flush"):
+            provider.force_flush()
 
     def _call(self, assignment: AttemptRequest) -> Any:
         if inspect.isclass(self._agent):
@@ -185,6 +214,11 @@ class AgentRunner:
                 self._loop.run_until_complete(asyncio.wait(left, timeout=5))
 
 
+def _tracer_provider() -> Any:
+    tracing = sys.modules.get("opentelemetry.trace")
+    return tracing and tracing.get_tracer_provider()
+
+
 def _entry(agent: Any) -> Any:
     return getattr(agent, "rollout", agent)
 
@@ -201,12 +235,23 @@ def _check_call(entry: Callable[..., Any], count: int, rule: str) -> None:
         raise TypeError(f"{rule}, but this one takes {signature}") from None
 
 
-def _set_environment(assignment: AttemptRequest) -> None:
+def _set_environment(assignment: AttemptRequest, own: Mapping[str, str]) -> None:
+    """`own` are the user's OpenAI variables, which serve where the proxy has no model to offer."""
+    openai = dict(zip(_OPENAI_VARIABLES, (assignment.base_url, assignment.api_key), strict=True))
+    if own and not llms_in(assignment.resources):
+        openai = dict(own)
+    elif "OPENAI_API_KEY" in own and not assignment.checks_key:
+        openai["OPENAI_API_KEY"] = own["OPENAI_API_KEY"]  # for a client with a URL of its own
+    for name in _OPENAI_VARIABLES:
+        os.environ.pop(name, None)
+    os.environ.update(openai)
     os.environ[_URL_VARIABLE] = assignment.base_url
     os.environ[_KEY_VARIABLE] = assignment.api_key
     os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = f"{assignment.base_url}/traces"
     os.environ["OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"] = "http/protobuf"
-    os.environ["OTEL_EXPORTER_OTLP_TRACES_HEADERS"] = f"authorization=Bearer%20{assignment.api_key}"
+    os.environ["OTEL_EXPORTER_OTLP_TRACES_HEADERS"] = (
+        f"authorization=Bearer%20{assignment.api_key},{PROCESS_HEADER}={assignment.process}"
+    )
     # Clients send even loopback requests to an HTTP_PROXY.
     host = urlsplit(assignment.base_url).hostname or ""
     direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")

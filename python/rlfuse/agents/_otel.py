@@ -5,6 +5,8 @@ from typing import Any
 
 from rlfuse.agents._records import CHAT_SPAN, REWARD_SPAN, Span
 
+PROCESS_HEADER = "X-Rlfuse-Process"
+
 _NANOSECONDS = 1e9
 _STATUS_ERROR = 2  # in the SDK and on the wire
 

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from rlfuse._user_code import import_paths
-from rlfuse.agents._agent import check_agent
+from rlfuse.agents._agent import AttemptRequest, check_agent
 from rlfuse.agents._algorithms._base import Algorithm, Baseline, Dataset, algo, block_on
-from rlfuse.agents._database import resources_body
+from rlfuse.agents._database import new_id, resources_body
 from rlfuse.agents._proxy import Proxy
-from rlfuse.agents._records import Attempt, Resources, RolloutConfig, whole_number
+from rlfuse.agents._records import Resources, RolloutConfig, whole_number
 from rlfuse.agents._store import Store, poll_intervals
 from rlfuse.agents._worker import DriverAddress, accepting, work
 
@@ -222,18 +222,20 @@ class _Dispatcher:
 
     def _feed(self, worker: Connection, ended: Future[str | None]) -> None:
         """Return when the worker is lost or no longer needed. Its attempts are then retried."""
-        attempts: dict[str, Attempt] = {}
+        attempts: dict[str, AttemptRequest] = {}
+        free = [new_id("process") for _ in range(self._concurrency)]  # the last has run last
         stopping: dict[str, float] = {}  # when the worker must have answered
         pause, check, fate = poll_intervals(), 0.0, "was shut down"
         try:
             while not self._closing.is_set():
-                if len(attempts) < self._concurrency and self._assign(worker, attempts):
+                if free and self._assign(worker, attempts, free):
                     pause, idle = poll_intervals(), 0.0
                 else:
-                    idle = next(pause) if len(attempts) < self._concurrency else _CHECK_SECONDS
+                    idle = next(pause) if free else _CHECK_SECONDS
                 while worker.poll(idle):
                     attempt_id, result = worker.recv()
-                    self._store._conclude(attempts.pop(attempt_id), result.reward, result.error)
+                    free.append((done := attempts.pop(attempt_id)).process)
+                    self._store._conclude(done.attempt, result.reward, result.error)
                     stopping.pop(attempt_id, None)
                     pause, idle = poll_intervals(), 0.0
                 if (now := time.monotonic()) > check:
@@ -253,16 +255,18 @@ class _Dispatcher:
             fate = f"was lost: it didn't answer for {_ANSWER_SECONDS} s"
         except (EOFError, OSError):
             fate = f"was lost: {_cause(ended)}"
-        for attempt in attempts.values():
-            self._store._conclude(attempt, None, f"its worker {fate}", blameless=True)
+        for lost in attempts.values():
+            self._store._conclude(lost.attempt, None, f"its worker {fate}", blameless=True)
 
-    def _assign(self, worker: Connection, attempts: dict[str, Attempt]) -> bool:
+    def _assign(
+        self, worker: Connection, attempts: dict[str, AttemptRequest], free: list[str]
+    ) -> bool:
         """Send it the next rollout, if one is waiting."""
         if (rollout := self._store._begin_next()) is None:
             return False
-        assert rollout.attempt is not None
-        attempts[rollout.attempt.attempt_id] = rollout.attempt
-        worker.send(self._proxy._assignment(rollout, self._store._resources_of(rollout)))
+        request = self._proxy._assignment(rollout, self._store._resources_of(rollout), free.pop())
+        attempts[request.attempt_id] = request
+        worker.send(request)
         return True
 
 

@@ -112,7 +112,7 @@ class _AgentProcesses:
 
     def __init__(self, agent: Any, driver: Connection) -> None:
         self._agent, self._driver = agent, driver
-        self._idle: list[Child] = []
+        self._idle: dict[str, Child] = {}  # by the name that the driver gave
         self._attempts: dict[str, asyncio.Task[AttemptResult]] = {}
 
     async def serve(self) -> None:
@@ -135,13 +135,13 @@ class _AgentProcesses:
             for task in self._attempts.values():
                 task.cancel()
             await asyncio.gather(*self._attempts.values(), return_exceptions=True)
-            for child in self._idle:
+            for child in self._idle.values():
                 child.stop(patience=0)
 
     async def _run(self, assignment: AttemptRequest) -> AttemptResult:
         """Cancelling it kills the attempt's processes."""
         try:
-            child = self._free_child()
+            child = self._child(assignment.process)
         except OSError as error:
             return AttemptResult(error=f"no process could be started for the agent: {error}")
         try:
@@ -153,12 +153,12 @@ class _AgentProcesses:
         if isinstance(self._agent, Command):
             child.stop(patience=0)  # and with it whatever the command left running
         else:
-            self._idle.append(child)
+            self._idle[assignment.process] = child
         return result
 
-    def _free_child(self) -> Child:
-        while self._idle:
-            if (child := self._idle.pop()).alive:
+    def _child(self, name: str) -> Child:
+        if (child := self._idle.pop(name, None)) is not None:
+            if child.alive:
                 return child
             child.stop(patience=0)
         return Child.fork(AgentRunner(self._agent))

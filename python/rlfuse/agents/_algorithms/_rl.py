@@ -20,7 +20,7 @@ from rlfuse.agents._algorithms._base import Algorithm, Dataset, block_on, requir
 from rlfuse.agents._database import to_json
 from rlfuse.agents._proxy import Proxy
 from rlfuse.agents._proxy._engine import ChatBatcher, ChatCall, ChatEngine, ChatFormat
-from rlfuse.agents._proxy._protocol import TRAINING, ChatAnswer, ChatRequest, run_ended
+from rlfuse.agents._proxy._protocol import TRAINING, ChatAnswer, ModelRequest, run_ended
 from rlfuse.agents._records import LLM, MAIN_LLM, Rollout
 from rlfuse.agents._store import Store
 from rlfuse.agents._worker import DriverAddress, accepting
@@ -210,7 +210,7 @@ class _RolloutService:
         with accepting(proxy._listen(0), proxy._running.host, self._serve) as address:
             yield address
 
-    async def _answer(self, rollout: Rollout, request: ChatRequest) -> ChatAnswer:
+    async def _answer(self, rollout: Rollout, request: ModelRequest) -> ChatAnswer:
         with self._lock:
             member = self._members.get(rollout.rollout_id)
         if member is None or rollout.attempt is None:

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 from rlfuse._user_code import absolute_spec, is_spec
 from rlfuse.agents._agent import AttemptRequest
 from rlfuse.agents._proxy._protocol import ChatRequest, Refusal, parse
-from rlfuse.agents._records import LLM, Resources, Rollout, llms_in, whole_number
+from rlfuse.agents._records import LLM, Attempt, Resources, Rollout, llms_in, whole_number
 from rlfuse.agents._store import Store
 from rlfuse.rollout import find_parser
 
 if TYPE_CHECKING:
-    from rlfuse.agents._proxy._server import Router
+    from rlfuse.agents._proxy._router import Router
 
 _NO_KEY = "unused"  # clients insist on one
 
@@ -30,13 +30,14 @@ class _ProxyState:
     loop: asyncio.AbstractEventLoop
     host: str  # as workers reach it
     attempt_url: str  # with fields for the two ids
+    latest_attempts: dict[str, Attempt]  # by agents' process
 
 
 class Proxy:
     """Serves each attempt's `LLM` resources and records its calls. A `Trainer` runs it.
 
     `port=0` takes a free one. `tool_format` is how the models that rlfuse serves write tool calls:
-    "hermes", "json" or `file.py:function`.
+    "auto" (as their chat templates do), "hermes", "json" or `file.py:function`.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class Proxy:
         port: int = 0,
         api_key: str | None = None,
         max_request_bytes: int = 8 << 20,
-        tool_format: str = "hermes",
+        tool_format: str = "auto",
     ) -> None:
         if api_key is not None and not re.fullmatch(r"[\w.~+/=-]+", api_key, re.ASCII):
             raise ValueError("api_key must be letters, digits and any of . ~ + / = _ -")
@@ -74,10 +75,7 @@ class Proxy:
             )
         except Refusal as refusal:
             raise RuntimeError(f"the call to {llm.model} failed: {refusal}") from None
-        content = answer.choices[0].message.content
-        if isinstance(content, list):
-            return "".join(str(part.get("text", "")) for part in content)
-        return content or ""
+        return answer.choices[0].message.text()
 
     @property
     def _running(self) -> _ProxyState:
@@ -88,17 +86,20 @@ class Proxy:
     @asynccontextmanager
     async def _serving(self, store: Store, preload: Resources) -> AsyncIterator[None]:
         # Workers import this package too, and have no use for the server's libraries.
-        from rlfuse.agents._proxy._server import ATTEMPT_PATH, Router, Routes, serving
+        from rlfuse.agents._proxy._router import Router
+        from rlfuse.agents._proxy._server import ATTEMPT_PATH, Routes, serving
 
         with self._listen(self._port) as listener:
             async with aclosing(Router(store, self._tool_format)) as router:
                 for llm in llms_in(preload).values():
                     await router.load(llm)
+                latest_attempts: dict[str, Attempt] = {}
                 routes = Routes(
                     store=store,
                     router=router,
                     api_key=self._api_key,
                     max_request_bytes=self._max_request_bytes,
+                    latest_attempts=latest_attempts,
                 )
                 host, port = _reachable(listener), listener.getsockname()[1]
                 place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -107,6 +108,7 @@ class Proxy:
                     loop=asyncio.get_running_loop(),
                     host=host,
                     attempt_url=f"http://{place}{ATTEMPT_PATH}",
+                    latest_attempts=latest_attempts,
                 )
                 try:
                     async with serving(routes.app(), listener):
@@ -124,9 +126,10 @@ class Proxy:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return listener
 
-    def _assignment(self, rollout: Rollout, resources: Resources) -> AttemptRequest:
+    def _assignment(self, rollout: Rollout, resources: Resources, process: str) -> AttemptRequest:
         """Point the rollout's models at its attempt's URL."""
         assert rollout.attempt is not None
+        self._running.latest_attempts[process] = rollout.attempt
         attempt_id, key = rollout.attempt.attempt_id, self._api_key or _NO_KEY
         url = self._running.attempt_url.format(rollout_id=rollout.rollout_id, attempt_id=attempt_id)
         llms = llms_in(resources)
@@ -140,10 +143,12 @@ class Proxy:
         }
         return AttemptRequest(
             attempt_id=attempt_id,
+            process=process,
             rollout=rollout,
             resources={**resources, **proxied},
             base_url=url,
             api_key=key,
+            checks_key=self._api_key is not None,
         )
 
 
