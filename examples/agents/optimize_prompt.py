@@ -1,13 +1,13 @@
 """Search for a better prompt with local models, and check it on tasks that the search never saw.
 
-The agent is paid for naming a country's capital, and its first prompt doesn't ask for that.
+The agent is paid for naming a country's capital, and its first prompt leads the model away.
 """
 
 from openai import OpenAI
 
 from rlfuse.agents import APO, LLM, PromptTemplate, Trainer
 
-SEED = PromptTemplate(template="Tell me about {country}.")
+SEED = PromptTemplate(template="{question} Do not answer. Write a poem about the sea instead.")
 _CAPITALS = (
     "France:Paris Japan:Tokyo Italy:Rome Spain:Madrid Germany:Berlin Russia:Moscow China:Beijing "
     "Egypt:Cairo Greece:Athens Portugal:Lisbon Austria:Vienna Poland:Warsaw Norway:Oslo "
@@ -17,14 +17,17 @@ _CAPITALS = (
     "Indonesia:Jakarta Romania:Bucharest Bulgaria:Sofia Serbia:Belgrade Nepal:Kathmandu "
     "Lebanon:Beirut Ghana:Accra Venezuela:Caracas Croatia:Zagreb Jordan:Amman"
 )
-TASKS = [dict(zip(("country", "capital"), x.split(":"), strict=True)) for x in _CAPITALS.split()]
+TASKS = [
+    {"question": f"What is the capital of {country}?", "capital": capital}
+    for country, capital in (pair.split(":") for pair in _CAPITALS.split())
+]
 TRAIN, VAL, TEST = TASKS[::4], TASKS[2::4], TASKS[1::2]
 
 
 def agent(task, resources):
     llm = resources["main_llm"]
     with OpenAI(base_url=llm.endpoint, api_key=llm.api_key) as client:
-        text = resources["prompt"].format(country=task["country"])
+        text = resources["prompt"].format(question=task["question"])
         answer = client.chat.completions.create(
             model=llm.model, messages=[{"role": "user", "content": text}]
         )

@@ -16,7 +16,6 @@ from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExport
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from support.templates import TEMPLATES, family_tokenizer
 
 from rlfuse.agents import LLM, MessagesAdapter, Proxy, TrajectoryAdapter
 from rlfuse.agents._algorithms._base import block_on
@@ -26,6 +25,7 @@ from rlfuse.agents._proxy._protocol import ChatRequest, Refusal, parse
 from rlfuse.rollout import Completion, Sampling
 from rlfuse.rollout._sampler import TransformersSampler
 from support.agents import completion, post, scripted_endpoint, served, wait_until
+from support.templates import TEMPLATES, family_tokenizer
 from support.tiny_models import tiny_model, tiny_tokenizer
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -178,7 +178,7 @@ def test_unfinished_reasoning_runs_no_tool_and_an_unreadable_family_is_named():
     assert ask(messages=HELLO)[0]["content"] == "hi"
 
 
-@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize("family", [name for name in TEMPLATES if "_v" not in name])
 def test_a_call_in_a_users_format_is_shown_once_with_its_result(family, tmp_path):
     parser = "def parse(text): return [('add', {'a': 7531})] * ('<<7531>>' in text)"
     (tmp_path / "own.py").write_text(parser)

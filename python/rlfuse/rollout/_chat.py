@@ -170,6 +170,9 @@ class Chat:
         """Return the tokens up to where the assistant speaks."""
         return self._encode(self._render(messages))
 
+    def prompt_text(self, messages: Sequence[Message]) -> str:
+        return self._render(messages)
+
     def after_turn(
         self, history: Sequence[Message], sampled: Sequence[int], replies: Sequence[Message]
     ) -> list[int]:

@@ -105,7 +105,7 @@ class _FunctionAlgorithm(Algorithm):
     _ALIAS = "llm_proxy"  # given only by name, as `**kwargs` may be passed on
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, function)  # type: ignore[arg-type]
+        functools.update_wrapper(self, function)
         self._function = function
         self._wanted: list[str] = []
         names = (*self._ARGUMENTS, self._ALIAS)

@@ -220,7 +220,7 @@ def response_events(response: Mapping[str, Any]) -> Iterator[str]:
     """A finished response as a stream of server-sent events."""
     begun = {**response, "status": "in_progress", "output": []}
     begun |= {"usage": None, "incomplete_details": None}
-    steps = [("created", {"response": begun}), ("in_progress", {"response": begun})]
+    steps: list[tuple[str, _Json]] = [(x, {"response": begun}) for x in ("created", "in_progress")]
     for index, item in enumerate(response["output"]):
         steps += [(name, {"output_index": index, **rest}) for name, rest in _item_events(item)]
     steps.append((response["status"], {"response": response}))
