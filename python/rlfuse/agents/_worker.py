@@ -102,6 +102,7 @@ def work(driver: DriverAddress, agent: bytes, paths: Sequence[str]) -> str | Non
     if "openai" in sys.modules:  # it imports most of itself at the first call, in every fork
         with suppress(ImportError):
             __import__("openai.resources.chat")
+            __import__("openai.resources.responses")
     with driver.connect() as connection, suppress(EOFError, OSError):
         asyncio.run(_AgentProcesses(loaded, connection).serve())
     return None
