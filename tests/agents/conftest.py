@@ -1,11 +1,15 @@
+import asyncio
 import functools
 import inspect
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from rlfuse.agents import Store
 from rlfuse.agents._algorithms._base import block_on
-from support.agents import without_ray
+from support.agents import wait_until, without_ray
 from support.tiny_models import save_checkpoint
 
 
@@ -23,9 +27,27 @@ def store(tmp_path):
 
 
 @pytest.fixture
-def local_workers():
+def local_workers(monkeypatch):
+    # uvicorn sleeps 0.1 s twice when it stops, which is half the time of a short `fit`.
+    brisk = SimpleNamespace(**vars(asyncio) | {"sleep": lambda pause: asyncio.sleep(pause / 10)})
+    monkeypatch.setattr("uvicorn.server.asyncio", brisk)
     with without_ray():
         yield
+
+
+@pytest.fixture
+def skip_ahead(monkeypatch):
+    """`skip_ahead(seconds, when)` moves the store's clocks on, as soon as `when()` holds."""
+    skipped = []
+    clocks = SimpleNamespace(
+        time=lambda: time.time() + sum(skipped), monotonic=lambda: time.monotonic() + sum(skipped)
+    )
+    for module in ("_database", "_store"):
+        monkeypatch.setattr(f"rlfuse.agents.{module}.time", clocks)
+    with ThreadPoolExecutor(1) as thread:
+        yield lambda seconds, when: thread.submit(
+            lambda: wait_until(when) and skipped.append(seconds)
+        )
 
 
 @pytest.fixture(scope="session")

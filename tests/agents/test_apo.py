@@ -4,6 +4,7 @@ import itertools
 import random
 import re
 import time
+from functools import partial
 
 import pytest
 from openai import AsyncOpenAI
@@ -112,14 +113,17 @@ def test_a_lucky_batch_does_not_beat_the_validated_seed(validated, best):
     assert level_of(apo.get_best_prompt().template) == best
 
 
-def test_an_unfinished_rollout_counts_as_a_failure(store):
+def test_an_unfinished_rollout_counts_as_a_failure(store, skip_ahead):
     def agent(task, resources):
         if by_level(task, resources) == 0:
             return 0.5
         return time.sleep(600) if task == 11 else 1 / (12 - task)
 
     options = {"beam_width": 1, "branch_factor": 1, "beam_rounds": 1, "gradient_batch_size": 1}
-    options |= {"rollout_batch_timeout": 4, "failure_reward": -1}
+    options |= {"rollout_batch_timeout": 100, "failure_reward": -1}
+    # All but one of the seed's validation, the training task, and both prompts' batches.
+    ended = partial(store.query_rollouts, status=["succeeded", "failed"])
+    skip_ahead(100, lambda: len(block_on(ended())) == 3 + 1 + 2 * 3 - 1)
     apo, _ = search(options, lambda _: "level 1: {question}", agent, val=[10, 11, 12], store=store)
     assert apo.history[1].batch_score == (0.5 - 1 - 1) / 3
     assert apo.get_best_prompt() == SEED

@@ -12,7 +12,7 @@ import pytest
 
 from rlfuse.agents import RL, RolloutConfig, Trainer
 from rlfuse.train._cluster import ray_cluster
-from support.agents import is_gone, rewards_of, run_tasks, wait_until
+from support.agents import is_gone, rewards_of, run_tasks, wait_until, written
 from support.runs import metrics_of
 
 
@@ -36,7 +36,7 @@ def test_the_manuals_algorithm_runs(capsys):
     assert re.search(r"succeeded \[Span\(.*'reward': 1.0", capsys.readouterr().out)
 
 
-def test_hangs_crashes_and_a_lost_worker_cost_nothing_else(tmp_path):
+def test_hangs_crashes_and_a_lost_worker_cost_nothing_else(tmp_path, skip_ahead):
     def agent(task, resources, rollout):
         if task == "crash":
             os.abort()
@@ -48,7 +48,8 @@ def test_hangs_crashes_and_a_lost_worker_cost_nothing_else(tmp_path):
         return os.getppid()
 
     tasks = ["before", "crash", "hang", "between", "orphan", "after"]
-    done = run_tasks(agent, tasks, {"hang": RolloutConfig(timeout_seconds=3)})
+    skip_ahead(100, lambda: written(tmp_path / "hang"))
+    done = run_tasks(agent, tasks, {"hang": RolloutConfig(timeout_seconds=100)})
     before, crash, hang, between, orphan, after = (rollout.attempt for rollout, _ in done)
     assert (crash.error, hang.status) == ("the agent's process was ended by signal 6", "timeout")
     assert {one.status for one in (before, between, orphan, after)} == {"succeeded"}

@@ -36,6 +36,7 @@ from support.agents import (
     run_tasks,
     scripted_endpoint,
     wait_until,
+    written,
 )
 
 pytestmark = pytest.mark.usefixtures("local_workers")
@@ -95,7 +96,7 @@ def test_emitting_outside_a_rollout_only_checks_the_value():
         emit_reward("1")
 
 
-def test_each_fault_costs_only_its_own_rollout(tmp_path):
+def test_each_fault_costs_only_its_own_rollout(tmp_path, skip_ahead):
     def agent(task, resources):
         if task == "bystander":  # it runs beside all the others
             wait_until((tmp_path / "go").exists)
@@ -111,8 +112,8 @@ def test_each_fault_costs_only_its_own_rollout(tmp_path):
             os.kill(os.getpid(), signal.SIGKILL)
         elif task == "hang":
             child = subprocess.Popen(["sleep", "600"], start_new_session=True)
-            (tmp_path / "pids").write_text(f"{os.getpid()} {child.pid}")
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            (tmp_path / "pids").write_text(f"{os.getpid()} {child.pid}")
             time.sleep(600)
         elif task in ("text", "nan"):
             return "1" if task == "text" else float("nan")
@@ -126,18 +127,19 @@ def test_each_fault_costs_only_its_own_rollout(tmp_path):
         "exit": "SystemExit: 3",
         "die": "exited with status 4",
         "kill": "was ended by signal 9",
-        "hang": "timeout_seconds=3",
+        "hang": "timeout_seconds=100",
         "text": "a reward must be a number",
         "nan": "a reward must be finite",
         "drop": "didn't answer",
         "fine": None,
         "last": None,
     }
+    skip_ahead(100, lambda: written(tmp_path / "pids"))
     with scripted_endpoint(lambda body: None if "drop" in str(body) else "ok") as upstream:
         done = run_tasks(
             agent,
             list(errors),
-            {"hang": RolloutConfig(timeout_seconds=3)},
+            {"hang": RolloutConfig(timeout_seconds=100)},
             concurrency=2,
             initial_resources={"main_llm": LLM(model="m", endpoint=upstream.url)},
         )
@@ -149,14 +151,16 @@ def test_each_fault_costs_only_its_own_rollout(tmp_path):
         wait_until(lambda pid=pid: is_gone(int(pid)))
 
 
-def test_an_agent_that_holds_the_interpreter_is_stopped_and_retried():
+def test_an_agent_that_holds_the_interpreter_is_stopped_and_retried(tmp_path, skip_ahead):
     def agent(task, resources, rollout):
+        (tmp_path / "begun").touch()
         return 9**9**9**task if rollout.attempt.sequence_id == 1 else 1
 
-    config = RolloutConfig(unresponsive_seconds=1, max_attempts=10)
+    skip_ahead(100, (tmp_path / "begun").exists)
+    config = RolloutConfig(unresponsive_seconds=100, max_attempts=2)
     [(rollout, spans)] = run_tasks(agent, [1], rollout_config=config)
     assert (rollout.status, rewards_of(spans)) == ("succeeded", [1])
-    assert rollout.attempt.sequence_id > 1
+    assert rollout.attempt.sequence_id == 2
 
 
 def test_processes_draw_their_own_random_numbers_and_keep_their_tasks_apart(tmp_path):
@@ -203,7 +207,7 @@ def test_a_command_reports_over_http_and_leaves_no_process(tmp_path):
     @algo
     async def run(*, store):
         ids = [(await store.enqueue_rollout(one)).rollout_id for one in ("hang", "crash", "fine")]
-        wait_until(lambda: (tmp_path / "hang").exists() and (tmp_path / "hang").read_text())
+        wait_until(lambda: written(tmp_path / "hang"))
         await store.cancel_rollout(ids[0])
         done = await store.wait_for_rollouts(rollout_ids=ids, timeout=300)
         for pid in " ".join(path.read_text() for path in tmp_path.iterdir()).split():
@@ -329,7 +333,7 @@ def test_an_algorithms_error_stops_the_agents_and_their_rollouts_wait_in_the_sto
     @algo
     async def failing(*, store):
         await store.enqueue_rollout(4)
-        wait_until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
+        wait_until(lambda: written(tmp_path / "pid"))
         raise KeyboardInterrupt
 
     @algo
@@ -368,7 +372,7 @@ def test_what_a_killed_trainer_was_running_is_queued_again(tmp_path, monkeypatch
     )
     killed.start()
     try:
-        pid = wait_until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
+        pid = wait_until(lambda: written(tmp_path / "pid"))
         wait_until(lambda: len(statuses()) == 3)
         assert statuses() == ["preparing", "running", "queuing"]
     finally:

@@ -56,6 +56,10 @@ def wait_until(condition, seconds=120):
     return result
 
 
+def written(path):
+    return path.exists() and path.read_text()
+
+
 def is_gone(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
