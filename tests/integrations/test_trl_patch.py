@@ -27,18 +27,19 @@ from support.trl_runs import PLAIN_SGD, PROMPTS, assert_same_run, letters, score
 
 GOOD, BAD = ["two", "23", "42 it is", "a", "d", "8"], ["x", "no idea", "1", "b b", "abc", "nine"]
 PAIRS = {"prompt": PROMPTS, "chosen": GOOD, "rejected": BAD}
+ANSWERED = {"prompt": [f"Answer in few words. {x}" for x in PROMPTS], "completion": GOOD}
 SAMPLING = {"max_completion_length": 6, "temperature": 0.8}
 LORA = LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
 # The trainer, its model's family, its data, its config and its other arguments.
 RUNS = {
-    "sft": ("SFT", "llama", {"prompt": PROMPTS, "completion": GOOD}, {}, {}),
+    "sft": ("SFT", "llama", ANSWERED, {}, {}),
     "dpo, softcap, weighting": ("DPO", "gemma2", PAIRS, {"use_weighting": True}, {}),
     "dpo, router": ("DPO", "mixtral", PAIRS, {"router_aux_loss_coef": 0.5}, {}),
     "dpo, lora, scale": ("DPO", "granite", PAIRS, {}, {"peft_config": LORA}),
     "kto": (
         "KTO",
         "llama",
-        {"prompt": PROMPTS, "completion": GOOD, "label": [True, False] * 3},
+        ANSWERED | {"label": [True, False] * 3},
         {},
         {},
     ),
@@ -100,8 +101,7 @@ def test_a_patched_trainer_gives_trls_weights_and_logs(tmp_path, run):
         ours, our_tokens = train_and_count()
     theirs, their_tokens = train_and_count()
     assert_same_run(ours, theirs)
-    if run.startswith(("dpo", "rloo")):
-        assert our_tokens < 0.7 * their_tokens
+    assert (our_tokens < 0.7 * their_tokens) == (run != "distillation")
 
 
 def fused(family="llama", **options):

@@ -142,6 +142,7 @@ def test_an_objective_that_cannot_run_is_refused(checkpoint, tmp_path, options, 
 
 CHANGES = {
     "_prepare_inputs": lambda batch: batch | {"advantages": batch["advantages"].sort()[0]},
+    "training_step": torch.exp,
     "compute_loss": torch.exp,
     "get_high_entropy_mask": torch.logical_not,
     "_calculate_rewards": lambda rewards: -rewards,

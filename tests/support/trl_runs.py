@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+from unittest import mock
 
 import torch
 import trl
@@ -10,9 +11,12 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from datasets import Dataset
 from peft import get_peft_model
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, TrainerCallback
+from trl.kernels import ChunkedLogProbFunction
 
 import rlfuse
 from rlfuse.integrations.trl import ADPOConfig, ADPOTrainer, GRPOTrainer
@@ -225,21 +229,35 @@ def check_grpo(checkpoint, folder, subclass=lambda cls: cls, **options):
     return tokens
 
 
-def check_skipping_under_fsdp2(rank, checkpoint, folder):
+def check_sharded(rank, checkpoint, folder, version):
     """Rank 0 skips all its rows. accelerate has no FSDP on the CPU, so this shards by hand."""
     ids, masks, _, advantages = grouped_batch(seed=rank)
     inputs = {"advantages": rank * advantages[:, 0], "num_items_in_batch": torch.tensor(32)}
     for name, x in {"ids": ids, "mask": masks["attention_mask"]}.items():
         inputs[f"prompt_{name}"], inputs[f"completion_{name}"] = x[:, :9], x[:, 9:]
     ours, theirs = (make_trainer(cls, checkpoint, folder) for cls in (GRPOTrainer, trl.GRPOTrainer))
-    for module in (*ours.model.model.layers, ours.model):
-        fully_shard(module, reshard_after_forward=True)
-    for trainer in (ours, theirs):
+    layers = ours.model.model.layers
+    if version == 2:
+        for module in (*layers, ours.model):
+            fully_shard(module, reshard_after_forward=True)
+    else:
+        policy, ours.is_fsdp_enabled = ModuleWrapPolicy({type(layers[0])}), True
+        ours.model = FSDP1(
+            ours.model, auto_wrap_policy=policy, use_orig_params=True, device_id=torch.device("cpu")
+        )
+
+    def backward(trainer):
         trainer.current_gradient_accumulation_steps = 1
         trainer.compute_loss(trainer.model.train(), inputs).backward()
-    for sharded, plain in zip(ours.model.parameters(), theirs.model.parameters(), strict=True):
-        expected = theirs.accelerator.reduce(plain.grad, "mean")
-        torch.testing.assert_close(sharded.grad.full_tensor(), expected, rtol=1e-4, atol=1e-5)
+
+    backward(theirs)
+    with mock.patch.object(ChunkedLogProbFunction, "apply", side_effect=AssertionError):
+        backward(ours)
+    with FSDP1.summon_full_params(ours.model, with_grads=True):
+        for sharded, plain in zip(ours.model.parameters(), theirs.model.parameters(), strict=True):
+            found = sharded.grad.full_tensor() if version == 2 else sharded.grad
+            expected = theirs.accelerator.reduce(plain.grad, "mean")
+            torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(ours._metrics, theirs._metrics, rtol=1e-4, atol=1e-5)
 
 
@@ -253,5 +271,6 @@ def main(rank, folder, checkpoint):
     tokens = check_grpo(checkpoint, folder, **options | skipping)
     assert any((a == 1) != (b == 1) for a, b in zip(*gather_object([tokens]), strict=True))
     check_adpo(checkpoint, folder, anchor_update_mode="ema", ema_alpha=0.6, **options)
-    check_skipping_under_fsdp2(rank, checkpoint, folder)
+    for version in (1, 2):
+        check_sharded(rank, checkpoint, folder, version)
     assert PartialState().num_processes == 2

@@ -108,7 +108,8 @@ def to_regrouping(trainer: Any, inputs: Inputs) -> str | None:
     return (
         _to_moving_rows(trainer, inputs)
         or _first({"loss_type='bnpo'": trainer.loss_type == "bnpo"})
-        # These may edit a micro-batch as it comes, or weigh it.
+        # These may edit a micro-batch as it comes, weigh it, or run it twice.
+        or override(trainer, "training_step")
         or override(trainer, "_prepare_inputs")
         or override(trainer, "compute_loss")
         or override(trainer, "_compute_loss")
