@@ -129,6 +129,7 @@ def test_the_user_decides_where_the_rest_of_a_problem_goes(tmp_path):
     assert "'body' isn't in the prompts" in column_notes(task, None)[0]
     assert not column_notes(task, "{extra.body}")
     assert not column_notes(*read_tasks([row]), None)
+    assert "'input' isn't in" in column_notes(*read_tasks([{**row, "input": "Bo has 2."}]), None)[0]
     config = DataSection(train=str(jsonl(tmp_path, row)), prompt_template="{prompt} {extra.body}")
     assert next(preview(config))["prompt"][0]["content"] == "Left? Ann has 5."
     with pytest.raises(ValueError, match=r"row 1: .*count from 0 or 1"):

@@ -29,6 +29,8 @@ _SETTING_KEYS = (
     *("instruction", "instructions", "background", "context", "contexts", "passage", "passages"),
     *("article", "document", "paragraph", "story", "scenario", "premise", "body", "table"),
 )
+# These may hold the solution too, so they are only named.
+_DOUBTFUL_KEYS = ("input", "text", "sentence", "description", "facts", "evidence", "documents")
 _CHOICE_KEYS = ("choices", "options", "answer_choices")
 _CHOICE_COLUMN = re.compile(r"(?:(?:option|choice)[ _]?)?([a-j])")
 _SOLVED = re.compile(r"\\boxed\{[^}]|#### *-?[\d.,]+\s*\Z")
@@ -160,7 +162,7 @@ def column_notes(task: Task, template: str | None) -> list[str]:
         f"The column {column!r} isn't in the prompts. If the model needs it, add "
         f"{{extra.{column}}} with data.prompt_template"
         for column, value in task.extra.items()
-        if _folded(column) in (*_SETTING_KEYS, *_CHOICE_KEYS)
+        if _folded(column) in (*_SETTING_KEYS, *_DOUBTFUL_KEYS, *_CHOICE_KEYS)
         and column not in placed
         and not all(_composed(line) in shown for line in _lines(value))
     ]
