@@ -189,6 +189,16 @@ def test_a_backslash_that_double_quotes_would_misread_is_named(text, tmp_path):
     assert config(source=path).data.system_prompt == "a\n\tb \\boxed"
 
 
+def test_an_answers_mark_is_not_taken_for_a_comment(tmp_path):
+    path = tmp_path / "a.yaml"
+    for text in ("data.system_prompt: End with #### 5", r"reward.kwargs.pattern: #### \d+"):
+        path.write_text(text)
+        with pytest.raises(ValueError, match=r"line 1: .*comment.*single quotes"):
+            config(source=path)
+    path.write_text("data: #### ours\n  system_prompt: '#### 5' #### a\n  prompt_key: b # c")
+    assert config(source=path).data.system_prompt == "#### 5"
+
+
 def test_the_manuals_examples_are_read(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "config.yaml").touch()

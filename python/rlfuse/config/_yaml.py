@@ -29,8 +29,11 @@ _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^']|'')*\'"""
 _ITEM = re.compile(rf"\s*(?:({_QUOTED})\s*|([^,]*))(?:,|\Z)", re.DOTALL)
 # LaTeX, or a regular expression's \b, that a double-quoted text would take for a control character.
 _MISREAD_ESCAPE = re.compile(
-    r"(?<!\\)(?:\\\\)*(\\(?:[abefv]|t(?:ext|imes|heta|frac)|r(?:ight|ho)\b)[A-Za-z]*)"
+    r"(?<!\\)(?:\\\\)*(\\(?:[abefv]|t(?:ext|imes|heta|frac|ilde|riangle|(?:an|au|o)\b)"
+    r"|r(?:ight|angle|floor|ceil|(?:ho|m)\b))[A-Za-z]*)"
 )
+_FREE_TEXT = ("prompt", "prompt_template", "pattern")  # how the keys of such values end
+_ANSWER_MARK = re.compile(r": +(?:[^\s'\"|>#][^#\n]* )?###")
 
 
 def read_file(path: Path, *, check_escapes: bool = True) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -45,6 +48,7 @@ def read_file(path: Path, *, check_escapes: bool = True) -> tuple[dict[str, Any]
         text = path.read_text(encoding="utf-8-sig")
         if check_escapes:
             _check_escapes(text)
+            _check_comments(text)
         content = _load(text)
     except Exception as error:  # YAML, OmegaConf and the codec each have their own
         is_yaml = path.suffix in (".yaml", ".yml")
@@ -119,6 +123,19 @@ def _check_escapes(text: str) -> None:
             raise ValueError(
                 f"line {token.start_mark.line + 1}: between double quotes, {match[1][:2]} of "
                 f"{match[1]} is the escape of a control character; {advice}"
+            )
+
+
+def _check_comments(text: str) -> None:
+    """YAML would cut a prompt short at the `####` that marks an answer."""
+    import yaml
+
+    for token in yaml.scan(text):
+        is_text = isinstance(token, yaml.ScalarToken) and token.value.endswith(_FREE_TEXT)
+        if is_text and _ANSWER_MARK.match(text, token.end_mark.index):
+            raise ValueError(
+                f"line {token.start_mark.line + 1}: # begins a comment, which would cut "
+                f"{token.value} short; put the text in single quotes"
             )
 
 
