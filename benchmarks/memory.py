@@ -1,6 +1,8 @@
-"""Peak memory of the linear loss beyond its inputs and gradients, a process per contestant.
+"""Peak memory of the linear losses beyond their inputs and gradients, a process per contestant.
 
-python benchmarks/memory.py RESULTS.json
+python benchmarks/memory.py RESULTS.json [WORD]
+
+With WORD, only the contestants whose names hold it are measured again.
 """
 
 import json
@@ -12,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from works import linear, sparse
+from works import distill, linear, sparse
 from works.base import ON_GPU, Work
 
 CONTESTANTS = {
@@ -21,6 +23,8 @@ CONTESTANTS = {
     "rlfuse `linear_logprobs`, exact": sparse.logprobs,
     "rlfuse `linear_logprobs`, sampled": partial(sparse.logprobs, sample_below=sparse.THETA),
     **linear.peers(),
+    "rlfuse distillation": partial(distill.fused, 0.5),
+    "TRL, tile 4096 x 256, distillation": partial(distill.trl, 0.5, 4096, 256),
 }
 WORK = Work("memory", sparse.make_inputs, CONTESTANTS)
 
@@ -30,9 +34,9 @@ def _kibibytes(field: str) -> int:
 
 
 def peak_bytes(name: str, times: int) -> int:
-    inputs = sparse.make_inputs(rows=times * linear.ROWS)
+    inputs = distill.with_teacher(sparse.make_inputs(rows=times * linear.ROWS))
     # Compilers, imports and BLAS's buffers are not the loss's.
-    WORK.run(name, inputs if times == 1 else sparse.make_inputs())
+    WORK.run(name, inputs if times == 1 else distill.with_teacher(sparse.make_inputs()))
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -44,10 +48,12 @@ def peak_bytes(name: str, times: int) -> int:
     return peak - before - sum(4 * leaf.numel() for leaf in inputs.leaves)
 
 
-def main(results: Path) -> None:
-    rows = []
-    cases = [(name, 1) for name in CONTESTANTS]
-    for name, times in [*((name, 10) for name in CONTESTANTS if "rlfuse" in name), *cases]:
+def main(results: Path, word: str = "") -> None:
+    earlier = json.loads(results.read_text()) if word else []
+    rows = [row for row in earlier if word not in row["contestant"]]
+    names = [name for name in CONTESTANTS if word in name]
+    cases = [(name, 10) for name in names if "rlfuse" in name] + [(name, 1) for name in names]
+    for name, times in cases:
         command = [sys.executable, __file__, "--one", name, str(times)]
         output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
         if (peak := json.loads(output.splitlines()[-1])) is not None:
@@ -60,7 +66,7 @@ def main(results: Path) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1] != "--one":
-        main(Path(sys.argv[1]))
+        main(Path(sys.argv[1]), *sys.argv[2:])
     else:
         try:
             print(peak_bytes(sys.argv[2], int(sys.argv[3])))

@@ -1,5 +1,5 @@
 """Each piece of work, and the contestants that race at it."""
 
-from works import linear, logprobs, sparse, tokens
+from works import distill, linear, logprobs, sparse, tokens
 
-WORKS = {**logprobs.WORKS, **linear.WORKS, **sparse.WORKS, **tokens.WORKS}
+WORKS = {**logprobs.WORKS, **linear.WORKS, **sparse.WORKS, **distill.WORKS, **tokens.WORKS}

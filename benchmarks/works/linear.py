@@ -60,12 +60,16 @@ def verl(chunk: int, x: Inputs) -> Tensor:
     return clipped_loss(FusedLinearForPPO(chunk)(x.hidden, x.weight, x.targets)[0], x)
 
 
-def trl(chunk: int, x: Inputs) -> Tensor:
+def trl_logprobs(chunk: int, x: Inputs) -> Tensor:
     from trl.kernels.chunked_logprob import ChunkedLogProbFunction
 
     operands = x.hidden.flatten(0, 1), x.weight, None, x.targets.flatten()
     logprobs = ChunkedLogProbFunction.apply(*operands, 1.0, chunk, None, 1.0, (), None, None)[0]
-    return clipped_loss(logprobs.view_as(x.old), x)
+    return logprobs.view_as(x.old)
+
+
+def trl(chunk: int, x: Inputs) -> Tensor:
+    return clipped_loss(trl_logprobs(chunk, x), x)
 
 
 def liger(chunk: int, x: Inputs) -> Tensor:
@@ -97,14 +101,14 @@ def peers() -> dict[str, Contestant]:
 
 
 @cache
-def _buffers() -> list[Tensor]:
+def buffers() -> list[Tensor]:
     shapes = (ROWS * LENGTH, VOCABULARY), (ROWS * LENGTH, HIDDEN), (VOCABULARY, HIDDEN)
     return [torch.zeros(shape, dtype=DTYPE, device=DEVICE) for shape in shapes]
 
 
 def three_matmuls(x: Inputs) -> Tensor:
     hidden, weight = x.hidden.detach().flatten(0, 1), x.weight.detach()
-    logits, hidden_grad, weight_grad = _buffers()
+    logits, hidden_grad, weight_grad = buffers()
     torch.mm(hidden, weight.T, out=logits)
     torch.mm(logits, weight, out=hidden_grad)
     return torch.mm(logits.T, hidden, out=weight_grad)
