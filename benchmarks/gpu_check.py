@@ -153,7 +153,8 @@ def steps(check: Check, rehearse: bool) -> None:
     check.run("benchmarks", benchmarks, 0.75)
     check.save()
     if importlib.util.find_spec("transformers"):
-        check.run("model", [sys.executable, ROOT / "benchmarks" / "model_step.py", "model.json"], 1)
+        for name, script in (("model", "model_step.py"), ("tree_speed", "prefix_tree.py")):
+            check.run(name, [sys.executable, ROOT / "benchmarks" / script, f"{name}.json"], 1)
     else:
         check.note("model", "skipped: transformers is not installed")
 

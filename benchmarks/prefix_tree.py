@@ -8,21 +8,27 @@ In fp32, with gradient checkpointing. A GPU gets a random model of the same shap
 import argparse
 import json
 import re
+import statistics
 import time
+import timeit
 from ctypes import CDLL
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cpuinfo
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import rlfuse.models
+from conftest import pytest_benchmark_update_machine_info
 from works.base import DEVICE, ON_GPU, TINY
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 1000 if TINY else 49_152
 SYSTEM, OBSERVATION, ACTION = 48, 16, 16
+GROUPS = {"tree": "auto", "rows": None}
 
 Row = tuple[Tensor, int]  # its tokens, and how many of the last ones are in the loss
 
@@ -48,9 +54,9 @@ def strangers() -> list[Row]:
 
 # With how many times each call is timed.
 BATCHES = {
-    "8 answers of 64 tokens to a 512-token prompt": (answers, 1),
-    "4 episodes of 6 turns, a row for each turn": (episodes, 1),
-    "4 rows of 96 tokens with nothing in common": (strangers, 5),
+    "8 answers of 64 tokens to a 512-token prompt": (answers, 2),
+    "4 episodes of 6 turns, a row for each turn": (episodes, 2),
+    "4 rows of 96 tokens with nothing in common": (strangers, 8),
 }
 
 
@@ -69,7 +75,7 @@ def load_model(layers: int) -> Any:
     else:
         model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
         del model.model.layers[layers:]
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     return model.to(DEVICE).train()
 
 
@@ -97,8 +103,8 @@ def measure(model: Any, rows: list[Row], repeats: int) -> dict[str, Any]:
     total = int(lengths.sum())
     result: dict[str, Any] = {"tokens": total, "unique": total - sum(shared), "padded": ids.numel()}
     gradients = {}
-    for _ in range(repeats):
-        for name, groups in (("tree", "auto"), ("rows", None)):
+    for lap in range(repeats):
+        for name, groups in sorted(GROUPS.items(), reverse=lap % 2 == 0):
             model.zero_grad()
             before, start = reset_peak(), time.perf_counter()
             loss = rlfuse.models.policy_loss(model, ids, None, advantages, **masks, groups=groups)
@@ -106,8 +112,13 @@ def measure(model: Any, rows: list[Row], repeats: int) -> dict[str, Any]:
             gradients[name] = model.model.layers[0].self_attn.k_proj.weight.grad.cpu()  # It waits.
             seconds = time.perf_counter() - start
             peak = torch.cuda.max_memory_allocated() if ON_GPU else _kibibytes("VmHWM") << 10
-            entry = result.setdefault(name, {"seconds": [], "peak_bytes": peak - before})
+            entry = result.setdefault(name, {"seconds": [], "peak_bytes": 0})
             entry["seconds"].append(seconds)
+            entry["peak_bytes"] = max(entry["peak_bytes"], peak - before)
+    # Where nothing is shared, this is all that the two calls do differently.
+    for name, groups in GROUPS.items():
+        lay_out = partial(rlfuse.models.lay_out, model, ids, *masks.values(), groups)
+        result[name]["layout_seconds"] = statistics.median(timeit.repeat(lay_out, number=1))
     result["error"] = float(torch.dist(*gradients.values()) / gradients["rows"].norm())
     return result
 
@@ -124,11 +135,14 @@ def main() -> None:
     for title, (make, repeats) in BATCHES.items():
         x = measure(model, make(), 5 if ON_GPU else repeats)
         results.append({"batch": title, **x})
-        ratio = min(x["rows"]["seconds"]) / min(x["tree"]["seconds"])
-        ideal = x["tokens"] / x["unique"]
-        peaks = " against ".join(f"{x[name]['peak_bytes'] / 1e6:,.0f}" for name in ("tree", "rows"))
+        tree, rows = (statistics.median(x[name]["seconds"]) for name in GROUPS)
+        ratio, ideal = rows / tree, x["tokens"] / x["unique"]
+        peaks = " against ".join(f"{x[name]['peak_bytes'] / 1e6:,.0f}" for name in GROUPS)
         print(f"{title}: {ratio:.2f}x, ideal {ideal:.2f}x ({ratio / ideal:.0%}); {peaks} MB")
-    arguments.results.write_text(json.dumps(results, indent=1) + "\n")
+    machine = {"node": None, "cpu": cpuinfo.get_cpu_info()}
+    pytest_benchmark_update_machine_info(machine)
+    run = {"machine_info": machine, "layers": arguments.layers, "batches": results}
+    arguments.results.write_text(json.dumps(run, indent=1) + "\n")
     if not (error := max(x["error"] for x in results)) < 1e-3:
         raise SystemExit(f"the tree's gradient differs from the rows' by {error:.2g} of its norm")
 
