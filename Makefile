@@ -15,7 +15,7 @@ CALLER_PATH := $(PATH)
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: install demo test test-main test-sanitized test-oldest-triton test-slow lint format
-.PHONY: dist test-wheel test-vllm bench gpu-check
+.PHONY: dist test-wheel test-vllm test-verl bench gpu-check
 
 install: $(VENV)/.rlfuse
 
@@ -95,7 +95,18 @@ test-vllm: install $(VENV)/vllm/.ready
 	$(VENV)/vllm/bin/python -P -m pytest -q -m 'slow or not slow' \
 		tests/rollout/test_vllm.py tests/rollout/test_sampler.py tests/rollout/test_engines.py
 
-test-slow: dist test-vllm
+# TransferQueue's wheel also holds a `tests` package.
+$(VENV)/verls-pins: $(VENV)/.dependencies tests/verls_pins.txt
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $@ -r tests/verls_pins.txt
+	rm -r $@/tests
+	touch $@
+
+test-verl: install $(VENV)/verls-pins
+	PYTHONPATH=$(abspath $(VENV))/verls-pins PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -q \
+		tests/integrations/test_verl_sharing.py tests/models/test_sharing.py \
+		-k 'test_verl_sharing or own_gradients'
+
+test-slow: dist test-vllm test-verl
 	$(MAKE) test-sanitized SANITIZED=
 	$(BIN)/pytest -m slow
 
@@ -119,6 +130,7 @@ bench: install
 		-k 'fp32-rlfuse or fp32-torch or bf16-rlfuse or bf16-torch or sampled-rlfuse or sampled-torch'
 	$(BIN)/python benchmarks/memory.py $(MEASURED)/memory.json
 	$(BIN)/python benchmarks/sampled_error.py $(MEASURED)/sampled_error.json
+	$(BIN)/python benchmarks/prefix_tree.py $(MEASURED)/prefix_tree.json
 	$(BIN)/python benchmarks/training_step.py $(MEASURED)/training_step.json
 	$(BIN)/python benchmarks/report.py
 

@@ -6,7 +6,6 @@ import torch
 from verl.trainer.distillation.fsdp import losses as on_logits
 
 from support.host_batches import assert_same
-from support.launch import run_ranks
 from support.verl_engine import Engine, fused, make_loss, parallel, patched, step
 
 
@@ -108,7 +107,3 @@ def test_the_parallel_head_reduces_only_its_logprobs():
         assert_same(head("Mean"), (logprobs.mean(), entropy))
         with pytest.raises(ValueError, match="reduction must be"):
             head("max")
-
-
-def test_megatrons_head_and_sharded_distillation_on_two_ranks(tmp_path):
-    run_ranks("verl_engine", tmp_path)

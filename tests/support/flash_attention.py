@@ -53,7 +53,13 @@ def flash_attn_varlen_func(
 
 def use_stand_in(patch, model):
     """Until `patch` is undone, `model` has flash_attention_2, through transformers' own code."""
-    functions = flash_attn_func, flash_attn_varlen_func, None, None, None
+    functions = (
+        flash_attn_func,
+        flash_attn_varlen_func,
+        None,
+        loader._pad_input,
+        loader._unpad_input,
+    )
     patch.setattr(loader, "_lazy_imports", lambda *_, **__: functions)
     patch.setattr(loader, "_loaded_implementation", None)
     patch.setattr(model.config, "_attn_implementation", "flash_attention_2")

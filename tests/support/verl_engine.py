@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import sys
 import types
 from functools import partial
 from pathlib import Path
@@ -44,8 +43,8 @@ def patched():
         for owner, name in seams:
             stack.enter_context(patch.object(owner, name, getattr(owner, name)))
         _patch._patch_head(_plugin._HOST, fused)
-        for name in _patch.OPTIONAL_MODULES:
-            _patch.patch_or_leave(_plugin._HOST, name, sys.modules[name])
+        for module in (parallel, transformer_impl):
+            _patch.patch_or_leave(_plugin._HOST, module.__name__, module)
         yield
 
 
@@ -195,8 +194,3 @@ def check_megatron_head(rank):
     for ours, exact in zip(results(out.log_probs, out.entropy, x, w), expected, strict=True):
         assert ours.shape == exact.shape
         assert (ours - exact).norm() < 1e-5 * exact.norm()
-
-
-def main(rank, folder):
-    check_megatron_head(rank)
-    check_sharded_engines()

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from rlfuse import ops
 from rlfuse.integrations._host import HostLibrary
-from rlfuse.integrations.verl import _distill
+from rlfuse.integrations.verl import _distill, _sharing
 
 SWITCH = "RLFUSE_VERL_PATCH"
 THRESHOLD = "RLFUSE_SAMPLE_BELOW"
@@ -155,6 +155,11 @@ def _patch_parallel_head(host: HostLibrary, module: ModuleType) -> None:
     _replace(module, linear_cross_entropy)
 
 
+def _patch_engine(host: HostLibrary, module: ModuleType) -> None:
+    _distill.patch_engine(host, module)
+    _sharing.patch_engine(host, module)
+
+
 def _patch_runtime_env(host: HostLibrary, module: ModuleType) -> None:
     """Workers on a cluster that is already running don't inherit the driver's environment."""
     host.require(module, "get_ppo_ray_runtime_env", "", exact=False)
@@ -187,7 +192,8 @@ MODULES = {
 # Only some jobs use these, so a change in one of them must not stop the others.
 OPTIONAL_MODULES = {
     "verl.utils.kernel.linear_cross_entropy": _patch_parallel_head,
-    "verl.workers.engine.fsdp.transformer_impl": _distill.patch_engine,
+    "verl.workers.engine.fsdp.transformer_impl": _patch_engine,
+    "verl.trainer.ppo.v1.trainer_base": _sharing.patch_trainer,
 }
 
 
