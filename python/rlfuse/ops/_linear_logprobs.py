@@ -20,22 +20,22 @@ _NO_CHOICE = Choice()
 
 
 class IndexedHidden(NamedTuple):
-    """The hidden states `table[index]`, of which the head copies only the live ones.
+    """The hidden states `table[source]`, of which the head copies only the live ones.
 
     `rlfuse.models` passes these, so that a prompt's states are not repeated for each answer.
     """
 
     table: Tensor  # [N, H]
-    index: Tensor  # [B, T]
+    source: Tensor  # [B, T]
     most_live: int
 
     def whole(self) -> Tensor:
         # Unlike indexing, index_select has a backward that adds in a fixed order on the CPU.
-        return self.table.index_select(0, self.index.flatten()).view(*self.index.shape, -1)
+        return self.table.index_select(0, self.source.flatten()).view(*self.source.shape, -1)
 
     def live_rows(self, live: Tensor) -> Tensor:
         places = torch.nonzero_static(live.flatten(), size=max(self.most_live, 1), fill_value=0)
-        return self._replace(index=self.index.flatten()[places[:, 0]]).whole()
+        return self._replace(source=self.source.flatten()[places[:, 0]]).whole()
 
 
 def linear_logprobs(
@@ -137,7 +137,7 @@ def head_inputs(
     """Checks what the linear ops share. `whose` begins the names of a second head's arguments."""
     indexed = None
     if isinstance(hidden, IndexedHidden):
-        indexed, hidden = hidden, hidden.table[0].expand(*hidden.index.shape, -1)
+        indexed, hidden = hidden, hidden.table[0].expand(*hidden.source.shape, -1)
     hidden = _inputs.vectors(f"{whose}hidden", hidden)
     weight = _inputs.floats(f"{whose}weight", weight, hidden)
     if weight.dim() != 2 or weight.shape[0] == 0 or weight.shape[1] != hidden.shape[-1]:
