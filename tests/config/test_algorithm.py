@@ -25,7 +25,8 @@ def configured(words):
 @pytest.mark.parametrize(
     "words",
     [
-        *(f"name={name}" for name in ALGORITHMS),
+        *(f"name={name}" for name in ALGORITHMS if name != "distill"),
+        "name=distill teacher=other distill_loss=exact num_generations=1",
         "name=ppo num_generations=1 kl_coef=0.1 kl_in_reward=true value_clip=inf",
         "name=dapo objective=dro objective_kwargs.beta=0.1 dynamic_sampling=false",
     ],

@@ -82,7 +82,10 @@ def test_the_learner_replays_the_sets_that_the_sampler_kept(settings, gym):
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_algorithm_learns_from_episodes(settings, gym, name):
     rows = [{**row, "data_source": "ab"[n % 2]} for n, row in enumerate(ROWS)]
-    job = make_job({**settings, **gym, "algorithm.name": name}, train_data=rows)
+    keys = {**settings, **gym, "algorithm.name": name}
+    if name == "distill":
+        keys |= {"algorithm.teacher": settings["model.path"], "algorithm.advantage": "grpo"}
+    job = make_job(keys, train_data=rows)
     (step,) = run_here(job).metrics
     assert 0 < step["grad_norm"] < float("inf")
     assert (step["episode/turns"], step["answer/errors"]) == (3, 0)

@@ -34,11 +34,13 @@ CASES = {
         "kl_coef": 0.5,
         "gradient_checkpointing": True,
     },
+    "distill": {"name": "distill", "distill_loss": "exact", "advantage": "grpo"},
+    "distill_sampled": {"name": "distill"},
     "bf16": {"name": "ppo", "epochs": 1, "kl_coef": 0.5, "dtype": "bfloat16"},
     "adpo_bf16": {"name": "adpo", "anchor_update_mode": "fixed", "dtype": "bfloat16"},
 }
 # The three-rank run, which is slow, has all the cases.
-QUICK = ("dr_grpo", "gspo", "ppo", "adpo", "lora")
+QUICK = ("dr_grpo", "gspo", "ppo", "adpo", "lora", "distill")
 RESUMED = ("ppo", "adpo")
 
 
@@ -47,7 +49,8 @@ def cases_for(ranks):
 
 
 def make(folder, case):
-    return learner_of(folder / "model", lr=1e-4, **CASES[case])
+    teacher = str(folder / "teacher") if case.startswith("distill") else None
+    return learner_of(folder / "model", lr=1e-4, teacher=teacher, **CASES[case])
 
 
 def train(learner):

@@ -30,7 +30,7 @@ def test_each_algorithm_has_an_example(name):
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
-        *((name, {}) for name in ALGORITHMS),
+        *((name, {}) for name in ALGORITHMS if name != "distill"),
         *(
             ("adpo", {"algorithm.anchor_update_mode": mode, "algorithm.ema_alpha": 0.99})
             for mode in ("on_policy", "fixed", "kl_triggered")

@@ -70,7 +70,7 @@ def test_state_bytes_are_a_real_learners(tiny, keys, lora_rank):
         actual[name] = nbytes(copy.weights.values()) if copy else 0
 
     sizes = estimate(config_of(tiny, lora_rank=lora_rank, **keys))
-    assert asdict(sizes.state) == actual
+    assert asdict(sizes.state) == actual | {"teacher": 0}
     assert sizes.handed_over == nbytes(learner.weights().values())
 
 

@@ -33,6 +33,7 @@ def run(launches, count):
 
 def launch(count, folder):
     save_checkpoint(folder / "model", tiny_model(tie_word_embeddings=count == 2))
+    save_checkpoint(folder / "teacher", tiny_model("gemma2", hidden_size=24))
     for case in learner_ranks.cases_for(count):
         torch.save(
             learner_ranks.train(learner_ranks.make(folder, case)), folder / f"{case}.alone.pt"
@@ -64,7 +65,7 @@ def test_several_learners_make_the_update_of_one(run, case):
             {"loss": x["loss"], "norm": x["grad_norm"], **x["metrics"]} for x in (ours, expected)
         ]
         assert numbers[0] == pytest.approx(numbers[1], rel=tolerance, abs=tolerance)
-    assert all(run.load(case, rank)["updates"] == first["updates"] for rank in run.ranks)
+    assert len({repr(run.load(case, rank)["updates"]) for rank in run.ranks}) == 1  # NaN too
     assert first["updates"][0]["metrics"].get("adpo/anchor_kl", 0) == 0
 
     untrained = AutoModelForCausalLM.from_pretrained(run.folder / "model").state_dict()

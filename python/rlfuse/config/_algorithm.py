@@ -50,6 +50,7 @@ ALGORITHMS: Mapping[str, Preset] = {
     "ppo": Preset(advantage="gae", epochs=2),
     "robust_grpo": Preset(group_key="data_source"),
     "adpo": Preset(objective=None, advantage=None, reduction=None),
+    "distill": Preset(advantage=None),
 }
 
 
@@ -96,7 +97,9 @@ def _check_call(problem: str, function: Any, /, *arguments: str, **options: Any)
 @dataclass
 class AlgorithmSection:
     name: str = key("grpo", "the algorithm, which sets other keys' defaults", one_of(*ALGORITHMS))
-    num_generations: int = key(8, "answers per prompt; only a critic can do with 1", at_least(1))
+    num_generations: int = key(
+        8, "answers per prompt; a critic or a teacher can do with 1", at_least(1)
+    )
     dynamic_sampling: bool | None = key(
         None, "replace groups whose rewards are all equal with new prompts", shown="only for `dapo`"
     )
@@ -187,6 +190,35 @@ class AlgorithmSection:
     kl_threshold: float = key(KL_THRESHOLD, "for `kl_triggered`")
     use_q_centering: bool = key(True, "accepted with either value: the target is always centred")
 
+    teacher: str | None = key(
+        None,
+        "hub name or folder of the model that `distill` follows, with the policy's vocabulary",
+        GIVEN,
+    )
+    distill_loss: str = key(
+        "sampled",
+        "the reverse KL at the sampled tokens, as an advantage, or a divergence over all tokens",
+        one_of("sampled", "exact"),
+    )
+    distill_beta: float = key(
+        1.0,
+        "for `exact`: 1 is the reverse KL, 0 the forward, between them Jensen-Shannon",
+        FRACTION,
+    )
+    distill_coef: float = key(
+        1.0, "its weight; `algorithm.advantage` adds the rewards' advantages", POSITIVE
+    )
+
+    @property
+    def ignores_rewards(self) -> bool:
+        return self.name == "distill" and self.advantage is None
+
+    @property
+    def only_divergence(self) -> bool:
+        """Whether no sampled token has an advantage, or an objective that could do without one."""
+        exact = self.distill_loss == "exact"
+        return self.ignores_rewards and exact and not is_spec(self.objective or "")
+
     def __post_init__(self) -> None:
         for name in ("objective", "advantage"):  # so that they hold in any working directory
             if is_spec(spec := getattr(self, name) or ""):
@@ -206,6 +238,7 @@ class AlgorithmSection:
         if self.kl_coef and self.kl_estimator is None:
             self.kl_estimator = "k1" if self.kl_in_reward else "k3"
         self._check_use()
+        self._check_distill()
         if self.objective is None:
             self._check_adpo()
         else:
@@ -231,7 +264,7 @@ class AlgorithmSection:
 
     def amounts_to(self) -> str:
         """Return the algorithm whose defaults these keys are, or else `name`."""
-        for name in (self.name, *ALGORITHMS):
+        for name in () if self.teacher else (self.name, *ALGORITHMS):
             if AlgorithmSection(name)._defaults().items() <= asdict(self).items():
                 return name
         return self.name
@@ -273,9 +306,29 @@ class AlgorithmSection:
             refuse(self, ["max_sampling_rounds"], "needs algorithm.dynamic_sampling=true")
         if self.epochs == 1 and self.mini_batch_prompts is None:
             refuse(self, ["target_kl"], "needs algorithm.epochs above 1 or mini_batch_prompts")
-        compares = self.dynamic_sampling or self.advantage in (None, *GROUP_ADVANTAGES)
+        compares = (
+            self.dynamic_sampling or self.name == "adpo" or self.advantage in GROUP_ADVANTAGES
+        )
         if compares and self.num_generations < 2:
             raise ValueError("num_generations must be at least 2, as answers are compared, got 1")
+
+    def _check_distill(self) -> None:
+        if self.name != "distill":
+            keys = ("teacher", "distill_loss", "distill_beta", "distill_coef")
+            refuse(self, keys, f"needs algorithm.name=distill, got {self.name!r}")
+        elif self.teacher is None:
+            raise ValueError("teacher must name a model for distill to follow")
+        if self.distill_loss != "exact":
+            refuse(self, ["distill_beta"], "needs algorithm.distill_loss=exact")
+        idle = ["dynamic_sampling", "kl_in_reward", "group_key"] if self.ignores_rewards else []
+        if self.only_divergence:
+            idle += ["objective", "objective_kwargs", *CLIPS]
+        usual = asdict(AlgorithmSection()) | self._defaults()
+        for name in idle:
+            if getattr(self, name) != usual[name]:
+                raise ValueError(
+                    f"{name} needs rewards in the loss, as by algorithm.advantage=grpo"
+                )
 
     def _check_adpo(self) -> None:
         self.adpo()
@@ -287,10 +340,9 @@ class AlgorithmSection:
 
     def _check_functions(self) -> None:
         assert self.objective is not None
-        assert self.advantage is not None
         twice = [name for name in CLIPS if name in self.objective_kwargs]
         if twice and not is_spec(self.objective):
             raise ValueError(f"objective_kwargs.{twice[0]} must be given as algorithm.{twice[0]}")
         self.make_objective()
-        if is_spec(self.advantage):
+        if self.advantage and is_spec(self.advantage):
             user_function("advantage", self.advantage, "rewards", "groups")

@@ -685,6 +685,12 @@ class LanguageConfig(Config):
             refuse(
                 self.episode, None, "applies only with env.name or tools.command", prefix="episode."
             )
+        if self.algorithm.only_divergence:
+            reason = "doesn't apply to the exact divergence, which is over the whole vocabulary"
+            refuse(self.rollout, ["replay_support"], reason, prefix="rollout.")
+            if self.train.sample_below is not None:
+                refuse(self.train, ["sample_below"], reason, prefix="train.")
+            self.train.sample_below = None
         if self.rollout.replay_support:
             if self.train.sample_below not in (None, TrainSection.sample_below):
                 raise ValueError(

@@ -235,7 +235,7 @@ def _loggers(value: Any, _: Given) -> Mapping[str, Any]:
 _ADPO_REWARDS = "verl/trainer/adpo/reward.py"
 _CAP = Fallback(2.0, even_ours=True)  # verl's default
 _ESTIMATORS = {
-    **_same(*ALGORITHMS),
+    **_same(*(name for name in ALGORITHMS if name != "distill")),
     "gae": "ppo",
     "grpo_vectorized": "grpo",
     "rloo_vectorized": "rloo",

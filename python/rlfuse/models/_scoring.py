@@ -50,7 +50,7 @@ def score(
             support=support,
         )
 
-    return _run_indexed(model, input_ids, attention_mask, loss_mask, groups, op)
+    return run_indexed(model, input_ids, attention_mask, loss_mask, groups, op)
 
 
 def policy_loss(
@@ -88,7 +88,7 @@ def policy_loss(
             **options,
         )
 
-    return _run_indexed(model, input_ids, attention_mask, loss_mask, groups, op)
+    return run_indexed(model, input_ids, attention_mask, loss_mask, groups, op)
 
 
 def completion_mask(completion_ids: Tensor, eos_token_ids: int | Sequence[int] | Tensor) -> Tensor:
@@ -120,10 +120,10 @@ def run_head(
     def on_whole(hidden: IndexedHidden, head: OutputHead, live: Tensor) -> Result:
         return op(hidden.whole(), head, live)
 
-    return _run_indexed(model, input_ids, attention_mask, loss_mask, groups, on_whole)
+    return run_indexed(model, input_ids, attention_mask, loss_mask, groups, on_whole)
 
 
-def _run_indexed(
+def run_indexed(
     model: nn.Module,
     input_ids: Tensor,
     attention_mask: Tensor | None,
@@ -131,6 +131,7 @@ def _run_indexed(
     groups: Groups | None,
     op: Callable[[IndexedHidden, OutputHead, Tensor], Result],
 ) -> Result:
+    """As `run_head`, with no copy of the hidden states for each position."""
     lm = causal_lm(model)
     batch = lay_out(model, input_ids, attention_mask, loss_mask, groups)
 

@@ -12,6 +12,7 @@ from rlfuse.rollout._checkpoint import (
     model_class,
     save_model,
     short_rope_length,
+    vocabulary_size,
 )
 from rlfuse.rollout._episode import EpisodeWorker, make_interaction
 from rlfuse.rollout._records import (

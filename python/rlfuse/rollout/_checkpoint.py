@@ -164,6 +164,11 @@ def context_length(path: str) -> int | None:
     return getattr(_load_config(path).get_text_config(), "max_position_embeddings", None)
 
 
+def vocabulary_size(path: str) -> int:
+    """Return the rows of the model's head, which may be more than its tokenizer has tokens."""
+    return int(_load_config(path).get_text_config().vocab_size)
+
+
 def _load_config(path: str) -> Any:
     from transformers import AutoConfig
 

@@ -12,7 +12,7 @@ from rlfuse.train._dry_run import describe
 from rlfuse.train._eval import run_eval
 from rlfuse.train._job import ActorLayout, AttemptSummary, Job, State, Summary, Update, build_job
 from rlfuse.train._language import language_job, task_job
-from rlfuse.train._preflight import domain_of
+from rlfuse.train._preflight import domain_of, positions_of
 from rlfuse.train._reports._page import write_report
 from rlfuse.train._reports._plot import plot_runs
 from rlfuse.train._run import Result, fit, run_job

@@ -1,9 +1,10 @@
-"""The two ways from rewards to a loss: advantages under an objective, and ADPO."""
+"""The ways to a loss: advantages under an objective, with or without a teacher, and ADPO."""
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from statistics import fmean
 from typing import Any, Protocol
 
@@ -20,12 +21,13 @@ from rlfuse.config import (
     LanguageConfig,
     user_function,
 )
-from rlfuse.models import Anchor, ValueModel
+from rlfuse.models import Anchor, ValueModel, causal_lm, output_layer, sharing_obstacle
 from rlfuse.ops import CustomObjective, Objective
 from rlfuse.train._batches import Batch, MicroBatch, mini_batches
 from rlfuse.train._job import State
 from rlfuse.train._networks import LossTerms, Network, PolicyNetwork, PolicyScores
 from rlfuse.train._ranks import Ranks
+from rlfuse.train._teacher import DIVERGENCE, Divergence, Teacher
 
 OBJECTIVE_METRICS = "objective/"
 _ADPO_METRICS = ("loss", "mean_tau", "kl_penalty", "anchor_kl", "dropped_prompts")
@@ -95,12 +97,13 @@ def make_algorithm(
 ) -> LearningAlgorithm:
     if config.algorithm.objective is None:
         return AnchoredSoftmax(config, policy, ranks)
+    if config.algorithm.teacher is not None:
+        return Distillation(config, policy, ranks)
     return PolicyGradient(config, ranks)
 
 
 class PolicyGradient:
     def __init__(self, config: LanguageConfig, ranks: Ranks) -> None:
-        assert config.algorithm.advantage is not None
         assert config.algorithm.reduction is not None
         self._estimator, self._reduction = config.algorithm.advantage, config.algorithm.reduction
         self._objective = config.algorithm.make_objective()
@@ -114,6 +117,8 @@ class PolicyGradient:
         if self._critic is not None:
             return self._critic.advantages(step)
         batch = step.batch
+        if self._estimator is None:
+            return torch.zeros(len(batch.tokens))
         if self._estimator in GROUP_ADVANTAGES:
             each = ops.group_advantages(batch.rewards, batch.groups, estimator=self._estimator)
         else:
@@ -155,6 +160,45 @@ class PolicyGradient:
         _check_parts(state, ["critic"] if self._critic else [])
         if self._critic:
             self._critic.load_state_dict(state["critic"])
+
+
+class Distillation(PolicyGradient):
+    """Adds the divergence from a teacher to what the rewards give, which may be nothing."""
+
+    def __init__(self, config: LanguageConfig, policy: PolicyNetwork, ranks: Ranks) -> None:
+        super().__init__(config, ranks)
+        self._keys, self._policy = config.algorithm, policy
+        self._exact = self._keys.distill_loss == "exact"
+        self._teacher = Teacher(config, ranks, output_layer(causal_lm(policy.model)).out_features)
+        # The two take the same micro-batches.
+        policy.packs_trees &= sharing_obstacle(self._teacher.model, self._teacher.model) is None
+
+    def advantages(self, step: StepData) -> Tensor:
+        advantages, batch = super().advantages(step), step.batch
+        if self._exact:
+            return advantages
+        (theirs,) = self._policy.run(batch, lambda x: (None, [self._teacher.logprobs(x)]), 1)
+        # As an advantage, minus this estimate has the reverse KL's gradient at each prefix.
+        divergence = step.score(batch) - theirs
+        step.metrics[DIVERGENCE] = batch.mean(divergence)
+        return advantages - self._keys.distill_coef * divergence
+
+    def needs_advantage(self, step: StepData) -> bool:
+        return not self._exact and super().needs_advantage(step)
+
+    def terms(self, step: StepData, index: int, shared: LossTerms) -> LossTerms:
+        terms = super().terms(step, index, shared)
+        if not self._exact:
+            return terms
+        each = torch.zeros_like(terms.advantages, requires_grad=True)
+        (shares,) = torch.autograd.grad(terms.reduce(step.parts[index], each), each)
+        weights, beta = self._keys.distill_coef * shares, self._keys.distill_beta
+        if terms.token_weights is not None:
+            weights = weights * terms.token_weights
+        return replace(terms, divergence=Divergence(self._teacher, weights, beta, self._ranks))
+
+    def release(self) -> Iterator[Tensor]:
+        return chain(super().release(), self._teacher.model.parameters())
 
 
 def _own_objective(keys: AlgorithmSection, function: CustomObjective, tokens: ops.Tokens) -> Any:

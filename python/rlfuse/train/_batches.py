@@ -1,20 +1,21 @@
 """A step's trajectories as flat tensors, and their parts as mini-batches and micro-batches."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from rlfuse.models import computed_tokens, trie_order
+from rlfuse.models import OutputHead, Result, computed_tokens, run_indexed, trie_order
+from rlfuse.ops import IndexedHidden
 from rlfuse.rollout import Group, Segment, Support, Trajectory
 
-# The head gets a hidden state for each position of the padded rows, shared or not. This many of
-# them take less memory than one layer keeps for a token.
+# A critic's head gets a hidden state for each position of the padded rows, shared or not. This many
+# of them take less memory than one layer keeps for a token.
 _MOST_PADDED = 16
 
 
@@ -162,13 +163,18 @@ class MicroBatch:
         self._places = (starts[:, None] + columns)[self._real]
         self._device, self._rows, self._support = device, rows, batch.support
         self.input_ids = self.take(batch.tokens)
-        self.loss_mask = self.take(batch.live)
+        self.loss_mask, self._live = self.take(batch.live), batch.live
 
     def take(self, flat: Tensor) -> Tensor:
         """`[N]` to `[rows, T]`."""
         padded = flat.new_zeros(self._real.shape)
         padded[self._real] = flat[self._places]
         return padded.to(self._device)
+
+    def take_live(self, flat: Tensor) -> Tensor:
+        """`[N]` to the live tokens' values, row after row. A blank has a single 0."""
+        values = flat[self._places[self._live[self._places]]]
+        return (values if len(values) else flat.new_zeros(1)).to(self._device)
 
     def support(self) -> tuple[Tensor, Tensor] | None:
         """Return the ids that the sampler kept, and offsets over the `rows * T` positions."""
@@ -178,6 +184,12 @@ class MicroBatch:
         own = [ids[offsets[row.start] : offsets[row.start + row.length]] for row in self._rows]
         sizes = self.take(offsets[1:]) - self.take(offsets[:-1])
         return torch.cat([ids[:0], *own]).to(self._device), _offsets(sizes)
+
+    def through(
+        self, model: nn.Module, op: Callable[[IndexedHidden, OutputHead, Tensor], Result]
+    ) -> Result:
+        """Return `op(hidden states, head, loss mask)` from inside the model's forward."""
+        return run_indexed(model, self.input_ids, None, self.loss_mask, "auto", op)
 
     def put(self, flat: Tensor, padded: Tensor) -> None:
         flat[self._places] = padded.detach().cpu()[self._real]

@@ -97,12 +97,14 @@ def _run_settings(folder: Path) -> dict[str, Any]:
         unneeded += ["rollout.engine", "rollout.tensor_parallel_size", "rollout.gpu_memory"]
     if saved.get("model.attention") == FLASH and find_spec("flash_attn") is None:
         unneeded.append("model.attention")
-    if any(is_spec(str(saved.get(f"algorithm.{key}"))) for key in ("objective", "advantage")):
-        unneeded.append("algorithm.")  # the user's files serve training only
+    own = any(is_spec(str(saved.get(f"algorithm.{key}"))) for key in ("objective", "advantage"))
+    if own or saved.get("algorithm.teacher"):  # they serve training only
+        unneeded += ["algorithm.", "episode.placement", "episode.discount"]
     kept = {
         key: value
         for key, value in saved.items()
-        if not key.startswith(tuple(unneeded)) or key == "algorithm.num_generations"
+        if not key.startswith(tuple(unneeded))
+        or (key == "algorithm.num_generations" and value != 1)
     }
     return {**kept, "model.path": str(folder / "model")}
 

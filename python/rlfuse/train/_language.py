@@ -18,6 +18,7 @@ from rlfuse.config import (
     OPENENV,
     DataSection,
     LanguageConfig,
+    RewardSection,
     read_servers,
     refuse,
 )
@@ -35,7 +36,6 @@ from rlfuse.rollout import (
     Sampling,
     SingleTurnWorker,
     check_engine,
-    context_length,
     locate_model,
     make_interaction,
     make_reward,
@@ -45,7 +45,15 @@ from rlfuse.rollout import (
 from rlfuse.train._job import ActorLayout, Job, Plan, State, Summary
 from rlfuse.train._learner import PolicyLearner
 from rlfuse.train._plan import Rollout, TaskPlan
-from rlfuse.train._preflight import fitting_tasks, locate_critic, needs_long_rope, tool_format_notes
+from rlfuse.train._preflight import (
+    checked_teacher,
+    fitting_tasks,
+    locate_critic,
+    needs_long_rope,
+    positions_of,
+    tool_format_notes,
+)
+from rlfuse.train._teacher import DIVERGENCE
 
 _ARITHMETIC_TOKENS = 12  # a sum's sentence
 _BATCH_RETRIES = 2
@@ -67,7 +75,7 @@ def task_job(
     train, val = load_splits(config.data, train_data, val_data)
     if config.has_episodes:
         return _episode_job(config, train, val, reward)
-    scorer = make_reward(config.reward, train, val, reward)
+    scorer = _reward(config, train, val, reward)
     if config.rollout.max_new_tokens is None:
         sums = train[0].source == val[0].source == ARITHMETIC
         config.rollout.max_new_tokens = _ARITHMETIC_TOKENS if sums else ANSWER_TOKENS
@@ -84,6 +92,29 @@ def task_job(
         notes=notes,
         single_turn=True,
     )
+
+
+def _reward(
+    config: LanguageConfig,
+    train: Sequence[Task],
+    val: Sequence[Task],
+    function: RewardFunction | None,
+) -> Reward:
+    """Distillation alone also takes tasks that no built-in reward suits, such as bare prompts."""
+    unasked = function is None and config.reward == RewardSection()
+    try:
+        return make_reward(config.reward, train, val, function)
+    except ValueError:
+        if not (unasked and config.algorithm.ignores_rewards):
+            raise
+    config.reward.name = None
+    reward = Reward(zero, config=RewardSection(workers=0))
+    reward.notes.append(f"No built-in reward suits the tasks, so all get 0: watch {DIVERGENCE}")
+    return reward
+
+
+def zero(**_: Any) -> float:
+    return 0.0
 
 
 def _single_turn_worker(
@@ -138,7 +169,7 @@ def _final_reward(
 ) -> Reward | None:
     """An environment gives its own rewards, so there a final answer is scored only on request."""
     if not config.env.name or function or config.reward.name or config.reward.parts:
-        return make_reward(config.reward, train, val, function)
+        return _reward(config, train, val, function)
     refuse(config.reward, None, "applies to an environment only with reward.name", prefix="reward.")
     return None
 
@@ -215,7 +246,7 @@ def _located(config: LanguageConfig) -> LanguageConfig:
 
 
 def _token_limit(config: LanguageConfig) -> int | None:
-    chosen, positions = config.episode.max_tokens, context_length(locate_model(config.model.path))
+    chosen, positions = config.episode.max_tokens, positions_of(config)
     if chosen and positions and chosen > positions:
         raise ValueError(f"episode.max_tokens={chosen} exceeds the model's {positions} positions")
     return chosen or positions
@@ -288,9 +319,13 @@ def language_job(
     if long_rope and config.model.long_rope is None:
         notes = [*notes, _LONG_ROPE]
     model = replace(config.model, path=locate_model(config.model.path), long_rope=long_rope)
-    located = replace(config, model=model)
-    if config.algorithm.critic_path:
-        located.algorithm = replace(config.algorithm, critic_path=locate_critic(config))
+    algorithm = replace(config.algorithm, teacher=checked_teacher(config))
+    if algorithm.teacher:
+        use = "are only reported" if algorithm.ignores_rewards else "are in the loss too"
+        notes = [f"The teacher is {config.algorithm.teacher}. Rewards {use}", *notes]
+    if algorithm.critic_path:
+        algorithm.critic_path = locate_critic(config)
+    located = replace(config, model=model, algorithm=algorithm)
     return Job(
         config=config,
         description="\n".join([headline, *notes]),

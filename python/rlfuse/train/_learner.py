@@ -24,6 +24,7 @@ from rlfuse.train._job import State, Update
 from rlfuse.train._networks import LossTerms, PolicyNetwork
 from rlfuse.train._preflight import domain_of
 from rlfuse.train._ranks import Ranks, local
+from rlfuse.train._teacher import DIVERGENCE
 
 STATE_VERSION = 1
 _FAR_BEYOND_ROUNDING = 0.1  # of a log-prob
@@ -131,7 +132,8 @@ class PolicyLearner:
         if drifts:
             step.metrics.update(approx_kl=max(drifts), updates=len(norms))
         for name in dict.fromkeys(name for one in results for name in one.metrics):
-            if name.startswith(OBJECTIVE_METRICS) or (drifts and name == "clip_fraction"):
+            always = name.startswith(OBJECTIVE_METRICS) or name == DIVERGENCE
+            if always or (drifts and name == "clip_fraction"):
                 step.metrics[name] = fmean(
                     float(one.metrics[name]) for one in results if name in one.metrics
                 )
@@ -192,7 +194,7 @@ def _key_notes(config: LanguageConfig, ranks: Ranks) -> Iterator[str]:
             "with one update a step the ratio is always 1, so clips and target_kl never act; "
             "algorithm.epochs or a smaller algorithm.mini_batch_prompts gives more updates"
         )
-    if config.rollout.narrows and not config.rollout.replay_support:
+    if config.rollout.narrows and not (config.rollout.replay_support or keys.only_divergence):
         yield (
             "answers are sampled from the tokens that rollout.top_p and rollout.top_k keep, but "
             "the gradient is that of the softmax over all tokens, so it is biased; "

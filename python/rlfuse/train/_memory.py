@@ -27,6 +27,7 @@ class LearnerState:
     critic: int
     anchor: int
     reference: int
+    teacher: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +147,23 @@ def _state(config: LanguageConfig, lm: Any) -> LearnerState:
         critic=critic if algorithm.advantage == "gae" else 0,
         anchor=trained if algorithm.anchor_update_mode != "on_policy" else 0,
         reference=trained if algorithm.kl_coef else 0,
+        teacher=_teacher_bytes(config),
     )
+
+
+def _teacher_bytes(config: LanguageConfig) -> int:
+    if config.algorithm.teacher is None:
+        return 0
+    parameters = _count(_without_weights(config.algorithm.teacher), shards=config.train.learners)
+    return parameters * int(getattr(torch, config.model.dtype).itemsize)
+
+
+def _without_weights(name: str) -> Any:
+    from transformers import AutoConfig
+
+    path = locate_model(name)
+    with torch.device("meta"):
+        return freeze_encoders(model_class(path).from_config(AutoConfig.from_pretrained(path)))
 
 
 def _working_copies(config: LanguageConfig, lm: Any, size: int) -> int:

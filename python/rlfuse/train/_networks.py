@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,14 +12,15 @@ from torch import Tensor, nn
 
 from rlfuse import models, ops
 from rlfuse.config import LanguageConfig
-from rlfuse.models import checkpoint_layers, layers
-from rlfuse.ops import CustomObjective, Objective
+from rlfuse.models import OutputHead, checkpoint_layers, layers
+from rlfuse.ops import CustomObjective, IndexedHidden, Objective
 from rlfuse.rollout import choose_attention, load_model, load_tokenizer, save_model
 from rlfuse.train._batches import Batch, MicroBatch, micro_batch_rows
 from rlfuse.train._job import State
 from rlfuse.train._lora import add_adapters, merged_weights, plain_state
 from rlfuse.train._optimizer import Optimizer
 from rlfuse.train._ranks import Ranks
+from rlfuse.train._teacher import DIVERGENCE, Divergence
 
 
 class PolicyScores(NamedTuple):
@@ -44,6 +46,7 @@ class LossTerms:
     reduction: str = "token-mean"
     denominator: float = 1.0
     value: float | None = None  # the objective's, where `advantages` only give its gradient
+    divergence: Divergence | None = None  # a further term, whose value the backward pass finds
 
     def arguments(self, take: Callable[[Tensor], Tensor] = lambda flat: flat) -> dict[str, Any]:
         """All but `entropy_coef`, which only the linear op takes. `take` lays a tensor out."""
@@ -78,15 +81,23 @@ class LossTerms:
         )
         loss = result.loss + (self.value or 0.0)
         if self.entropy_coef:
-            # `-coef * entropy` has the form of REINFORCE's `-A * l`, and is reduced likewise.
-            bonus = LossTerms(
-                advantages=torch.full_like(self.advantages, self.entropy_coef),
-                objective=ops.Reinforce(),
-                reduction=self.reduction,
-                denominator=self.denominator,
-            )
-            loss = loss + ops.policy_loss(scores.entropy, **bonus.arguments(), **layout).loss
-        return replace(result, loss=loss)
+            loss = loss - self.entropy_coef * self.reduce(batch, scores.entropy)
+        if self.divergence is None:
+            return replace(result, loss=loss)
+        weighted, total = self.divergence.sums
+        mean = total / batch.live.sum().clamp(min=1)
+        return replace(result, loss=loss + weighted, metrics={**result.metrics, DIVERGENCE: mean})
+
+    def reduce(self, batch: Batch, values: Tensor) -> Tensor:
+        """Add `[N]` values up as the token losses are. They are REINFORCE's `-A * l` at A = -1."""
+        terms = LossTerms(
+            advantages=-torch.ones_like(self.advantages),
+            objective=ops.Reinforce(),
+            reduction=self.reduction,
+            denominator=self.denominator,
+        )
+        layout: dict[str, Any] = {"mask": batch.live, "cu_seqlens": batch.cu_seqlens}
+        return ops.policy_loss(values, **terms.arguments(), **layout).loss
 
 
 Pass = Callable[[MicroBatch], tuple[Tensor | None, Sequence[Tensor]]]
@@ -113,14 +124,9 @@ class Network:
         self.packs_trees = models.sharing_obstacle(lm, lm) is None
         self.model: Any = wrap(lm) if wrap else lm
 
-        dtype, offload = getattr(torch, config.model.dtype), config.model.offload
-        sharded = ranks.size > 1 or (offload and ranks.device.type != "cpu")
-        if sharded:
-            ranks.shard(self.model, layers(lm), dtype, offload)
-        else:
-            self.model.to(ranks.device)
+        sharded = ranks.place(self.model, layers(lm), config.model)
         # FSDP2 casts as it gathers. Autocast would keep a whole cast copy until the backward pass.
-        self._autocast = dtype != torch.float32 and not sharded
+        self._autocast = config.model.dtype != "float32" and not sharded
         self._trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.optimizer = Optimizer(self._trained, config.train, lr, ranks)
 
@@ -177,51 +183,73 @@ class PolicyNetwork(Network):
 
     @torch.no_grad()
     def score(self, batch: Batch) -> PolicyScores:
-        return PolicyScores(*self.run(batch, lambda micro: (None, self._scores(micro)), 2))
-
-    def backward(self, batch: Batch, terms: LossTerms) -> PolicyScores:
-        """Add the gradient of `terms`, and return the scores that it was taken at."""
-        if terms.couples_tokens() and batch.has_split_trajectory():
-            return self._backward_in_two_passes(batch, terms)
-
-        def one_pass(micro: MicroBatch) -> tuple[Tensor, Sequence[Any]]:
-            options = self._inputs(micro, self._sample_below) | terms.arguments(micro.take)
-            result = models.policy_loss(self.model, entropy_coef=terms.entropy_coef, **options)
-            return result.loss, (result.logprobs, result.entropy)
+        def one_pass(micro: MicroBatch) -> tuple[None, Sequence[Any]]:
+            result = micro.through(self.model, partial(self._scores, micro, None))
+            return None, (result.logprobs, result.entropy)
 
         return PolicyScores(*self.run(batch, one_pass, 2))
 
-    def _backward_in_two_passes(self, batch: Batch, terms: LossTerms) -> PolicyScores:
-        """A trajectory's segments need not fit in one micro-batch, yet its loss needs them all.
+    def backward(self, batch: Batch, terms: LossTerms) -> PolicyScores:
+        """Add the gradient of `terms`, and return the scores that it was taken at."""
+        loss = partial(self._loss, terms)
+        if terms.couples_tokens() and batch.has_split_trajectory():
+            loss = partial(self._linear_loss, self._slopes(batch, terms))
 
-        So take the loss's slopes at the whole batch's scores, and carry them through the model.
-        """
-        scores = self.score(batch)
-        leaves = PolicyScores(*(x.clone().requires_grad_() for x in scores))
-        loss = terms.evaluate(batch, leaves).loss
-        slopes = torch.autograd.grad(loss, leaves, materialize_grads=True)
+        def one_pass(micro: MicroBatch) -> tuple[Tensor, Sequence[Any]]:
+            op = partial(loss, micro)
+            if terms.divergence is None:
+                result = micro.through(self.model, op)
+            else:
+                result = terms.divergence.added_to(op, self.model, micro)
+            return result.loss, (result.logprobs, result.entropy)
 
-        def one_pass(micro: MicroBatch) -> tuple[Tensor, Sequence[Tensor]]:
-            pairs = zip(self._scores(micro, self._sample_below), slopes, strict=True)
-            return torch.stack([(x * micro.take(slope)).sum() for x, slope in pairs]).sum(), ()
-
-        self.run(batch, one_pass, 0)
+        scores = PolicyScores(*self.run(batch, one_pass, 2))
+        if terms.divergence is not None:
+            terms.divergence.sums = self._ranks.sum(terms.divergence.sums).cpu()
         return scores
 
-    def _scores(self, micro: MicroBatch, sample_below: float | None = None) -> PolicyScores:
-        result = models.score(self.model, entropy=True, **self._inputs(micro, sample_below))
-        assert result.entropy is not None
-        return PolicyScores(result.logprobs, result.entropy)
+    def _loss(
+        self,
+        terms: LossTerms,
+        micro: MicroBatch,
+        hidden: IndexedHidden,
+        head: OutputHead,
+        live: Tensor,
+    ) -> ops.Loss:
+        options = self._options(micro, head, self._sample_below) | terms.arguments(micro.take)
+        options |= {"mask": live, "entropy_coef": terms.entropy_coef}
+        return ops.linear_policy_loss(hidden, head.weight, micro.input_ids, **options)
 
-    def _inputs(self, micro: MicroBatch, sample_below: float | None) -> dict[str, Any]:
-        return {
-            "input_ids": micro.input_ids,
-            "loss_mask": micro.loss_mask,
-            "groups": "auto",
-            "temperature": self._temperature,
-            "sample_below": sample_below,
-            "support": micro.support(),
-        }
+    def _slopes(self, batch: Batch, terms: LossTerms) -> Sequence[Tensor]:
+        """A trajectory's segments need not fit in one micro-batch, yet its loss needs them all.
+
+        So take the loss's slopes at the whole batch's scores, to carry them through the model.
+        """
+        leaves = PolicyScores(*(x.clone().requires_grad_() for x in self.score(batch)))
+        loss = replace(terms, divergence=None).evaluate(batch, leaves).loss
+        return torch.autograd.grad(loss, leaves, materialize_grads=True)
+
+    def _linear_loss(self, slopes: Sequence[Tensor], micro: MicroBatch, *inputs: Any) -> ops.Loss:
+        scores = self._scores(micro, self._sample_below, *inputs)
+        assert scores.entropy is not None
+        loss = scores.logprobs * micro.take(slopes[0]) + scores.entropy * micro.take(slopes[1])
+        logprobs, entropy = scores.logprobs.detach(), scores.entropy.detach()
+        return ops.Loss(loss=loss.sum(), metrics={}, logprobs=logprobs, entropy=entropy)
+
+    def _scores(
+        self,
+        micro: MicroBatch,
+        below: float | None,
+        hidden: IndexedHidden,
+        head: OutputHead,
+        live: Tensor,
+    ) -> ops.TokenScores:
+        options = self._options(micro, head, below) | {"entropy": True}
+        return ops.linear_logprobs(hidden, head.weight, micro.input_ids, live, **options)
+
+    def _options(self, micro: MicroBatch, head: OutputHead, below: float | None) -> dict[str, Any]:
+        own = {"temperature": self._temperature, "sample_below": below, "support": micro.support()}
+        return head.options | own
 
     def changed_weights(self) -> dict[str, Tensor]:
         """Return on rank 0 all that training changes, as the plain model's parameters."""

@@ -19,7 +19,9 @@ from rlfuse.rollout import (
     load_tokenizer,
     locate_model,
     short_rope_length,
+    vocabulary_size,
 )
+from rlfuse.train._teacher import naming_teacher
 
 _BATCH = 256
 _ADDED_TOKENS = 8  # more than a tokenizer puts around a text
@@ -47,11 +49,39 @@ def fitting_tasks(
         for task in train:
             domain_of(task, config.algorithm.group_key)  # raises where the column is absent
     model_path = locate_model(config.model.path)
-    limit = _limit(config, context_length(model_path))
+    limit = _limit(config, positions_of(config))
     prompter = Prompter(load_tokenizer(model_path), config.data)
     val, val_notes = _fitting(val, "validation", prompter, limit)
     train, train_notes = _fitting(train, "training", prompter, limit)
     return train, val, train_notes + val_notes
+
+
+def positions_of(config: LanguageConfig) -> int | None:
+    """Return the most tokens that the model and any teacher take, where there is a limit."""
+    limits = [context_length(locate_model(config.model.path))]
+    if config.algorithm.teacher is not None:
+        with naming_teacher():
+            limits.append(context_length(locate_model(config.algorithm.teacher)))
+    return min(filter(None, limits), default=None)
+
+
+def checked_teacher(config: LanguageConfig) -> str | None:
+    """Return its path, once every id is known to be the same token for it as for the student."""
+    if config.algorithm.teacher is None:
+        return None
+    student = locate_model(config.model.path)
+    ours, our_rows = load_tokenizer(student).get_vocab(), vocabulary_size(student)
+    with naming_teacher():
+        teacher = locate_model(config.algorithm.teacher)
+        theirs, their_rows = load_tokenizer(teacher).get_vocab(), vocabulary_size(teacher)
+    problem = f"algorithm.teacher: {teacher} has another vocabulary than {student}"
+    if different := ours.items() ^ theirs.items():
+        token, _ = min(different, key=lambda pair: pair[::-1])
+        here, there = (f"id {ids[token]}" if token in ids else "no id" for ids in (ours, theirs))
+        raise ValueError(f"{problem}: {token!r} has {there} in it, and {here} in the student")
+    if their_rows < our_rows:
+        raise ValueError(f"{problem}: it has {their_rows} rows, and the student samples {our_rows}")
+    return teacher
 
 
 def needs_long_rope(

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from rlfuse.config import ModelSection
+
 
 class Ranks:
     def __init__(self, device: str) -> None:
@@ -25,6 +27,15 @@ class Ranks:
     def first(self, tensor: Tensor) -> Tensor:
         """Return rank 0's value. Ranks that decided differently would wait for each other."""
         return self.sum(tensor if self.rank == 0 else torch.zeros_like(tensor))
+
+    def place(self, model: nn.Module, layers: Sequence[nn.Module], keys: ModelSection) -> bool:
+        """Bring `model` to the device, and return whether it is under FSDP2 there."""
+        sharded = self.size > 1 or (keys.offload and self.device.type != "cpu")
+        if sharded:
+            self.shard(model, layers, getattr(torch, keys.dtype), keys.offload)
+        else:
+            model.to(self.device)
+        return sharded
 
     def shard(
         self, model: nn.Module, layers: Sequence[nn.Module], dtype: torch.dtype, offload: bool

@@ -32,7 +32,6 @@ from rlfuse.rollout import (
     Sampler,
     SamplingWorker,
     Trajectory,
-    context_length,
     load_tokenizer,
     locate_model,
 )
@@ -59,7 +58,7 @@ class RL(Algorithm):
         _check_keys(self._config)
 
     def _prepare(self, train_dataset: Dataset | None, val_dataset: Dataset | None) -> None:
-        from rlfuse.train import check_usable, domain_of
+        from rlfuse.train import check_usable, domain_of, positions_of
 
         if isinstance(self.adapter, MessagesAdapter):
             raise TypeError("RL needs a TrajectoryAdapter, got a MessagesAdapter")
@@ -75,7 +74,7 @@ class RL(Algorithm):
                 domain_of(task, key)  # raises where the column is absent
         check_usable(self._config)
         path = locate_model(self._config.model.path)
-        self._context = context_length(path)
+        self._context = positions_of(self._config)
         if load_tokenizer(path).chat_template is None:
             raise ValueError(f"model.path: agents need a chat template, and {path} has none")
 

@@ -112,6 +112,7 @@ class Display:
         self.note([*step.rollouts.notes, *step.update.notes])
         self.note(step.validation.notes if step.validation else ())
         self._has_learned |= step.rollouts.metrics.get("reward/equal_groups", 0) < 1
+        self._has_learned |= "distill/divergence" in step.update.metrics
         if step.number == min(_STEPS_WITHOUT_SIGNAL, self._steps) and not self._has_learned:
             note = (
                 "so far all answers to a prompt have had the same reward, which leaves "
@@ -144,6 +145,8 @@ class Display:
             self._reward = f"reward {step.rollouts.reward:.2f}  "
         left = (self._steps - step.number) * fmean(self._seconds)
         status = f"{self._reward}{timedelta(seconds=round(left))} left"
+        if (divergence := step.update.metrics.get("distill/divergence")) is not None:
+            status = f"divergence {divergence:.3f}  {status}"
         self._progress.update(self._bar, completed=step.number, description=status)
         is_due = (self._steps - step.number) % max(self._steps // _LINES, 1) == 0
         if self._progress.disable and (is_due or self._quiet >= _QUIET_SECONDS):

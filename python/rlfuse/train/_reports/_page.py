@@ -24,7 +24,7 @@ MAX_BYTES = 50 << 20  # of rollouts in a page, which a browser holds at once
 _RECENT_STEPS = 10
 _MAX_CURVES = 24
 _CURVES = (  # in this order, as far as a run has them
-    "reward/mean|val/reward",
+    "reward/mean|val/reward|distill/divergence",
     "entropy|kl|answer/tokens|answer/truncated|reward/equal_groups|grad_norm",
     "val/reward/source/.*",
     "reward/part/.*",
@@ -66,8 +66,8 @@ def troubles(history: History) -> Iterator[tuple[str, str]]:
     def recent(name: str) -> float:
         return fmean(list(history.get(name, {0: math.nan}).values())[-_RECENT_STEPS:])
 
-    # A critic has advantages for equal rewards too.
-    if (equal := recent("reward/equal_groups")) >= 0.9 and "critic/loss" not in history:
+    needs_contrast = not history.keys() & {"critic/loss", "distill/divergence"}
+    if (equal := recent("reward/equal_groups")) >= 0.9 and needs_contrast:
         yield (
             f"{'Every' if equal == 1 else 'Nearly every'} group's rewards are equal",
             f"In the last steps {equal:.0%} of groups had nothing to learn from, at a mean reward "
