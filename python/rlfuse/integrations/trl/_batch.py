@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -71,28 +72,26 @@ class Completions:
     def score(
         self, model: nn.Module, entropy: bool = False, sample_below: float | None = None
     ) -> TokenScores:
-        def op(rows: tuple[Tensor, Tensor, Tensor], live: Tensor, head: Inputs) -> TokenScores:
-            dense = {"entropy": entropy, "sample_below": sample_below}
+        def op(head: Inputs) -> TokenScores:
+            dense = partial(linear_logprobs, **head, entropy=entropy, sample_below=sample_below)
             if self.sampling_mask is None:
-                return linear_logprobs(*rows, live, **head, **dense)
-            scores = linear_logprobs(*rows, live, **head, support=self._support)
-            if not entropy:
-                return scores
-            return replace(scores, entropy=linear_logprobs(*rows, live, **head, **dense).entropy)
+                return dense()
+            scores = linear_logprobs(**head, support=self._support)
+            return replace(scores, entropy=dense().entropy) if entropy else scores
 
         return self._run(model, op)
 
     def policy_loss(
         self, model: nn.Module, old: Tensor | None, advantages: Tensor, **options: Any
     ) -> Loss:
-        def op(rows: tuple[Tensor, Tensor, Tensor], live: Tensor, head: Inputs) -> Loss:
+        def op(head: Inputs) -> Loss:
             out = linear_policy_loss(
-                *rows, old, advantages, live, support=self._support, **head, **options
+                **head, old_logprobs=old, advantages=advantages, support=self._support, **options
             )
             if self.sampling_mask is None:
                 return out
             with torch.no_grad():
-                whole = linear_logprobs(*rows, live, **head, entropy=True)
+                whole = linear_logprobs(**head, entropy=True)
             return replace(out, entropy=whole.entropy)
 
         return self._run(model, op)
@@ -110,7 +109,7 @@ class Completions:
         sets = self.sampling_mask
         return None if sets is None else with_targets(sets, self._targets)
 
-    def _run(self, model: nn.Module, op: Callable[..., Result]) -> Result:
+    def _run(self, model: nn.Module, op: Callable[[Inputs], Result]) -> Result:
         start, trainer = self._start, self.trainer
         # The trainer's first line says why not, so there is no warning.
         groups = None if sharing_obstacle(model, causal_lm(model)) else "auto"
@@ -119,9 +118,11 @@ class Completions:
             hidden, weight, fp32 = hidden[:, start:], head.weight, trainer.args.cast_lm_head_to_fp32
             if fp32:
                 hidden, weight = hidden.float(), weight.float()
-            options = {**head.options, "temperature": trainer.temperature}
+            rows = {"hidden": hidden, "targets": self._targets, "mask": live[:, start:]}
             with torch.autocast(hidden.device.type, enabled=False) if fp32 else nullcontext():
-                return op((hidden, weight, self._targets), live[:, start:], options)
+                return op(
+                    dict(rows, weight=weight, temperature=trainer.temperature, **head.options)
+                )
 
         wanted = nn.functional.pad(self.live, (start, 0))
         with trainer.accelerator.autocast():
