@@ -49,8 +49,11 @@ def backend(request, monkeypatch):
         if kernels is None:
             pytest.skip("the CUDA kernels are not in this build")
         if not on_gpu:
-            on_host = _compiled.CudaBackend(kernels)
-            monkeypatch.setattr(_select, "_resolve", lambda *_: ("cuda", on_host))
+            on_host, real = ("cuda", _compiled.CudaBackend(kernels)), _select._resolve
+            # Tensor clips ask for the reference by name, on every backend.
+            monkeypatch.setattr(
+                _select, "_resolve", lambda *x: real(*x) if x[0] == "reference" else on_host
+            )
     with rlfuse.use_backend(name), torch.device("cuda") if on_gpu else contextlib.nullcontext():
         yield Backend(name, "cuda" if on_gpu else "cpu")
 
