@@ -149,6 +149,9 @@ def test_same_arguments_and_attributes(ours):
         ]
         assert names[0] == names[1]
     assert vars(ORIGINALS[ours]()).items() <= vars(ours()).items()
+    # Any other method of Liger's would be one that a subclass could override in vain.
+    methods = {name for name, x in vars(ORIGINALS[ours]).items() if callable(x)}
+    assert methods == {"__init__", "forward"}
 
 
 def test_a_subclass_overrides_options_and_forward():
@@ -168,6 +171,21 @@ def test_a_subclass_overrides_options_and_forward():
     assert_same(
         annealed(liger.LigerFusedLinearJSDLoss), annealed(chunked_loss.LigerFusedLinearJSDLoss)
     )
+
+
+def test_a_subclass_of_cross_entropy_changes_options_between_calls():
+    def smoothed(base):
+        class Smoothed(base):
+            def forward(self, weight, hidden, targets):
+                self.label_smoothing += 0.1
+                self.reduction, self.ignore_index = "sum", 5
+                return super().forward(weight, 2 * hidden, targets)
+
+        loss = Smoothed()
+        return [run(lambda x, w, _: loss(w, x, labels(5))) for _ in range(2)]
+
+    ours = liger.LigerFusedLinearCrossEntropyLoss
+    assert_same(smoothed(ours), smoothed(ORIGINALS[ours]))
 
 
 @pytest.mark.parametrize(
