@@ -310,7 +310,8 @@ def _gradients(
         parts = [x if x is None else x.detach().requires_grad_() for x in _inputs_of(block, inputs)]
         with torch.enable_grad(), _autocast(grad, autocast):
             output = compute(block, *parts)
-        slopes = torch.autograd.grad(output, parts[: len(given)], grad, materialize_grads=True)
+        leaves = [x for x in parts if x is not None]
+        slopes = torch.autograd.grad(output, leaves, grad, materialize_grads=True)
         sums[0][block.queries] = slopes[0]
         for total, slope in zip(sums[1:3], slopes[1:3], strict=True):
             total.index_add_(0, torch.cat(block.keys), slope.to(total.dtype))

@@ -69,7 +69,7 @@ class TreeDecoder:
         numbers[prompts] = np.arange(len(prompts))
         self._owners, self._lengths = numbers[self._owners[order]], self._lengths[prompts]
         self._index_rows()
-        return order.tolist()  # type: ignore[no-any-return]
+        return order.tolist()
 
     @torch.inference_mode()
     def step(self, tokens: Tensor) -> None:
@@ -80,7 +80,7 @@ class TreeDecoder:
     def _forward(self, ids: Tensor, positions: Tensor, wanted: Tensor | int) -> Tensor:
         arguments = attention_arguments(self, positions)
         output = self._lm(input_ids=ids, use_cache=False, logits_to_keep=wanted, **arguments)
-        return output.logits.float()  # type: ignore[no-any-return]
+        return output.logits.float()
 
     def _index_rows(self) -> None:
         lengths = self._lengths[self._owners, None]

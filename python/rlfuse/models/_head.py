@@ -169,9 +169,8 @@ def _forward(
         probes.append((output[0] if isinstance(output, tuple) else output.logits).detach())
         return head_outputs[0]
 
-    forward, first, last = (
-        x if can_wait else torch.compiler.disable(x) for x in (head, pass_probe_on, return_result)
-    )
+    hooks: list[Any] = [head, pass_probe_on, return_result]
+    forward, first, last = hooks if can_wait else map(torch.compiler.disable, hooks)
     with ExitStack() as stack:
         stack.enter_context(_replaced_forward(layer, forward))
         # FSDP2's own hooks run before the first of these and after the last.
