@@ -153,8 +153,9 @@ def steps(check: Check, rehearse: bool) -> None:
     check.run("benchmarks", benchmarks, 0.75)
     check.save()
     if importlib.util.find_spec("transformers"):
-        for name, script in (("model", "model_step.py"), ("tree_speed", "prefix_tree.py")):
-            check.run(name, [sys.executable, ROOT / "benchmarks" / script, f"{name}.json"], 1)
+        folder = ROOT / "benchmarks"
+        check.run("model", [sys.executable, folder / "model_step.py", "model.json"], 0.7)
+        check.run("tree speed", [sys.executable, folder / "prefix_tree.py", "tree speed.json"], 1)
     else:
         check.note("model", "skipped: transformers is not installed")
 
