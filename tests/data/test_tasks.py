@@ -1,6 +1,5 @@
 import json
 import re
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,7 +8,6 @@ import pytest
 from rlfuse.config import DataSection
 from rlfuse.data import Task, column_notes, ground_truth, preview, read_tasks
 
-SHARED = Path(__file__).parents[3] / "shared" / "data"
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2 + 2?"}]
 CLEAN = '{"prompt": "Caf\u00e9\u2028?", "answer": "007"}\n{"prompt": "b", "answer": 3}\n'
 
@@ -235,17 +233,23 @@ def test_arithmetic_is_right_and_has_no_repeats():
         assert sum(map(int, re.findall(r"\d+", question))) == int(answer)
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="needs GSM8K in ../shared/data")
-def test_all_of_gsm8k_has_whole_number_answers():
-    tasks = read(SHARED / "gsm8k" / "train.jsonl")
-    assert len(tasks) == 7473
-    assert all(re.fullmatch(r"-?\d+", answer) for _, answer in tasks)
+def test_calc_xs_results_may_be_fractions_and_choices(tmp_path):
+    rows = [{"question": "?", "chain": "...", "result": one} for one in ("3/7", "B", "12")]
+    assert [answer for _, answer in read(jsonl(tmp_path, *rows))] == ["3/7", "B", "12"]
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="needs Calc-X and OpenManus in ../shared/data")
-def test_the_real_calc_x_and_openmanus_samples():
-    calc = [answer for _, answer in read(SHARED / "calc_x" / "sample.jsonl")]
-    assert (len(calc), calc[0], calc[5]) == (10, "2/3", "C")
-    tasks = list(read_tasks(SHARED / "openmanus" / "textcraft_val.parquet"))
-    assert len(tasks) == 20
-    assert (tasks[0].source, tasks[0].extra["item_id"]) == ("textcraft", "textcraft_286")
+def test_openmanus_parquet_has_a_second_conversation_beside_the_prompt(tmp_path):
+    row = {
+        "data_source": "textcraft",
+        "item_id": "textcraft_5",
+        "conversations": [
+            {"from": "human", "loss": None, "value": "Make a ladder."},
+            {"from": "gpt", "loss": True, "value": "get 7 stick"},
+        ],
+        "prompt": CHAT,
+        "reward_model": {"ground_truth": "", "style": "rule"},
+        "extra_info": {"conversations": "[]", "index": 0, "split": "val"},
+    }
+    (task,) = read_tasks(parquet(tmp_path, row))
+    assert list(task.prompt) == CHAT
+    assert (task.source, task.extra["item_id"]) == ("textcraft", "textcraft_5")

@@ -4,12 +4,9 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 from statistics import fmean
 
 import pytest
-
-GSM8K = Path(__file__).parents[3] / "shared" / "data" / "gsm8k" / "train.jsonl"
 
 pytestmark = pytest.mark.slow
 
@@ -40,9 +37,17 @@ def test_adpo_learns_arithmetic(tmp_path):
     assert metrics[-1]["val/reward"] >= 0.8
 
 
-@pytest.mark.skipif(not GSM8K.is_file(), reason="needs GSM8K in ../shared/data")
-def test_gsm8k_gets_its_own_reward_and_room_to_answer(tmp_path):
-    out, (step,) = train(tmp_path, f"data.train={GSM8K}", "train.steps=1", "data.val_size=2")
+def test_gsm8ks_layout_gets_its_own_reward_and_room_to_answer(tmp_path):
+    rows = [
+        {
+            "question": f"A ferry makes {n} trips a day with 14 cars on each. On Monday one trip "
+            "was cancelled. How many cars did it carry on Monday and Tuesday together?",
+            "answer": f"It made {2 * n - 1} trips.\n#### {14 * (2 * n - 1)}",
+        }
+        for n in range(3, 13)
+    ]
+    (tmp_path / "tasks.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    out, (step,) = train(tmp_path, "data.train=tasks.jsonl", "train.steps=1", "data.val_size=2")
     assert "reward gsm8k" in out
     assert step["answer/tokens"] > 50
     assert step["answer/truncated"] < 0.75  # this model rambles at temperature 1
