@@ -158,14 +158,6 @@ def _teacher_bytes(config: LanguageConfig) -> int:
     return parameters * int(getattr(torch, config.model.dtype).itemsize)
 
 
-def _without_weights(name: str) -> Any:
-    from transformers import AutoConfig
-
-    path = locate_model(name)
-    with torch.device("meta"):
-        return freeze_encoders(model_class(path).from_config(AutoConfig.from_pretrained(path)))
-
-
 def _working_copies(config: LanguageConfig, lm: Any, size: int) -> int:
     model, blocks = config.model, layers(lm)
     layer, everything = max(map(_count, blocks), default=0), _count(lm)

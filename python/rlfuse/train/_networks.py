@@ -244,7 +244,7 @@ class PolicyNetwork(Network):
         head: OutputHead,
         live: Tensor,
     ) -> ops.TokenScores:
-        options = self._options(micro, head, below) | {"entropy": True}
+        options: dict[str, Any] = {**self._options(micro, head, below), "entropy": True}
         return ops.linear_logprobs(hidden, head.weight, micro.input_ids, live, **options)
 
     def _options(self, micro: MicroBatch, head: OutputHead, below: float | None) -> dict[str, Any]:

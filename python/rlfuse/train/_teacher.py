@@ -49,7 +49,7 @@ class Teacher:
 
     @torch.no_grad()
     def before_logits(self, micro: MicroBatch) -> tuple[IndexedHidden, OutputHead]:
-        seen = []
+        seen: list[tuple[IndexedHidden, OutputHead]] = []
 
         def keep(rows: Tensor) -> Tensor:
             """FSDP2 frees what it has gathered when the forward call ends."""
