@@ -10,8 +10,9 @@ import pytest
 
 from rlfuse.agents import RL, Store, TrajectoryAdapter
 from rlfuse.config import TrainSection, read_settings
-from rlfuse.control import create_sac_trainer, load_policy
+from rlfuse.control import create_enhanced_ppo_trainer, create_sac_trainer, load_policy
 from rlfuse.train import fit
+from rlfuse.train._reports._page import write_report
 from support.in_process import train_in_folder
 from support.runs import learning, metrics_of
 
@@ -20,10 +21,12 @@ STORED = Path(__file__).with_name("stored")
 
 @pytest.fixture(autouse=True)
 def _in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(STORED / "v1", tmp_path / "v1"))
+    """`v1_additions` has the files that joined format 1 later, made from `v1`'s model and tasks."""
+    shutil.copytree(STORED / "v1_additions", tmp_path / "v1")
+    monkeypatch.chdir(shutil.copytree(STORED / "v1", tmp_path / "v1", dirs_exist_ok=True))
 
 
-@pytest.mark.parametrize("name", ["adpo", "ppo", "sac"])
+@pytest.mark.parametrize("name", ["adpo", "ppo", "sac", "grpo"])
 def test_a_run_goes_on_as_it_would_have(name):
     """Each was stopped after step 2, and `expected.json` has step 3 of the unbroken run."""
     folder = Path(name)
@@ -32,9 +35,30 @@ def test_a_run_goes_on_as_it_would_have(name):
 
     *old, new = metrics_of(folder)
     assert old == logged
-    expected = json.loads(Path("expected.json").read_text())[name]
+    files = STORED.glob("*/expected.json")
+    (expected,) = filter(None, (json.loads(file.read_text()).get(name) for file in files))
     (step,) = learning([new])
     assert {key: step[key] for key in expected} == pytest.approx(expected, rel=1e-2, abs=1e-4)
+
+
+def test_an_earlier_checkpoint_the_best_model_and_the_rollouts_open():
+    folder = Path("grpo")
+    reply = json.loads((folder / "rollouts/val-000001.jsonl").read_text().split("\n")[0])["reply"]
+    assert reply in write_report(folder).read_text()
+    before = learning(metrics_of(folder))
+    (folder / "checkpoint.pt").unlink()
+    settings, steps = {**read_settings(folder / "config.yaml"), "run.dir": folder}, []
+    train_in_folder(settings, lambda step: steps.append(step.number))
+    assert steps == [2, 3]
+    assert metrics_of(folder)[1]["reward/mean"] == before[1]["reward/mean"]
+    train_in_folder(settings | {"run.dir": "next", "model.path": folder / "best", "train.steps": 1})
+    assert len(metrics_of(Path("next"))) == 1
+
+
+def test_an_enhanced_trainer_keeps_its_cache():
+    trainer = create_enhanced_ppo_trainer(2, 2, hidden=[4])
+    trainer.load("enhanced.pt")
+    assert trainer.cached_reward([1.0, 0.0], 1) == 0.25
 
 
 def test_a_run_from_before_sampled_gradients_stays_exact(monkeypatch):

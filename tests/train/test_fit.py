@@ -94,6 +94,7 @@ def test_the_run_folder(run):
         "val_reward_before": run.result.val_reward_before,
         "val_reward_after": run.result.val_reward_after,
         "objects": ["train_data", "reward"],
+        "has_checkpoint": True,
         "model_step": STEPS,
     }
 

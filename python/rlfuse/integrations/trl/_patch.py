@@ -72,10 +72,10 @@ def _parameters(function: Callable[..., Any]) -> str:
 
 def check_head() -> None:
     function = getattr(utils, _HEAD, None)
-    if isinstance(function, _Head):
+    if isinstance(function, _ChunkedFunction):
         return
     host().require(utils, _HEAD, "", exact=False)
-    host().require(function, "forward", f"ctx {_parameters(_Head(None).apply)}")
+    host().require(function, "forward", f"ctx {_parameters(_ChunkedFunction(None).apply)}")
     host().require(utils, "_use_triton", "device")
     outputs = inspect.signature(function.forward).parameters["outputs"].default  # type: ignore[union-attr]
     if outputs != _OUTPUTS:
@@ -89,14 +89,14 @@ def our_head(sample_below: float | None) -> Iterator[None]:
     # Where this is false, TRL hands the head masked positions too, and not their mask.
     compact = utils._use_triton
     with (
-        mock.patch.object(utils, _HEAD, _Head(sample_below)),
+        mock.patch.object(utils, _HEAD, _ChunkedFunction(sample_below)),
         mock.patch.object(utils, "_use_triton", lambda x: x.type == "cpu" or compact(x)),
     ):
         yield
 
 
 @dataclass(frozen=True)
-class _Head:
+class _ChunkedFunction:
     """Stands in for TRL's autograd function."""
 
     sample_below: float | None

@@ -20,7 +20,7 @@ from rlfuse.integrations._host import HostLibrary
 _ADVICE = "For top-k distillation, set actor_rollout_ref.model.use_fused_kernels=False"
 
 
-class _Step:
+class _DistillBatch:
     """One micro-batch, between the engine, the head and the model's output."""
 
     def __init__(self, engine: Any, batch: Any, config: Any, packed: bool) -> None:
@@ -67,7 +67,7 @@ class _Aux(SimpleNamespace):
     """What verl reads as `fused_linear_aux`, with the rest of its own loss's results."""
 
 
-_step: ContextVar[_Step | None] = ContextVar("rlfuse_verl_distillation", default=None)
+_step: ContextVar[_DistillBatch | None] = ContextVar("rlfuse_verl_distillation", default=None)
 
 
 def linear_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, **options: Any) -> Any:
@@ -138,7 +138,7 @@ def _with_teacher(module: ModuleType, theirs: Callable[..., Any]) -> Callable[..
             _step_aside("the loss is not verl's own, and may need the logits")
             return theirs(self, micro_batch, loss_function, forward_only)
         batch = micro_batch.to(module.get_device_id())
-        step = _Step(self, batch, config, flag("use_remove_padding", True))
+        step = _DistillBatch(self, batch, config, flag("use_remove_padding", True))
         token = _step.set(step)
         try:
             with self.module.register_forward_hook(step.attach):
