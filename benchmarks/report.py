@@ -85,6 +85,33 @@ def training_table() -> str:
     return table(["Answers", "rlfuse, s", "TRL, s", "Ratio"], rows)
 
 
+def tree_table() -> str:
+    run, columns = load("prefix_tree"), []
+    for x in run["batches"]:
+        tree, plain = (statistics.median(x[name]["seconds"]) for name in ("tree", "rows"))
+        ideal, ratio = x["tokens"] / x["unique"], plain / tree
+        finding = x["tree"]["layout_seconds"] - x["rows"]["layout_seconds"]
+        columns.append(
+            {
+                "": x["batch"],
+                "Tokens in the rows": f"{x['tokens']:,}",
+                "With padding": f"{x['padded']:,}",
+                "Unique": f"{x['unique']:,}",
+                "Without groups, s": f"{plain:.2f}",
+                "With groups, s": f"{tree:.2f}",
+                "Of that, finding the tree, ms": milliseconds(finding),
+                "Ratio": f"{ratio:.2f}",
+                "Ideal: tokens over unique": f"{ideal:.2f}",
+                "Share of the ideal": f"{ratio / ideal:.0%}",
+                "The same, counting padding": f"{ratio * x['unique'] / x['padded']:.0%}",
+                "Peak without groups, MB": f"{x['rows']['peak_bytes'] / 1e6:,.0f}",
+                "Peak with groups, MB": f"{x['tree']['peak_bytes'] / 1e6:,.0f}",
+            }
+        )
+    header, *rows = ([name, *(column[name] for column in columns)] for name in columns[0])
+    return f"{machine(run)}\n\n{table(header, rows)}"
+
+
 def error_table() -> str:
     rows = [
         [f"2^-{x['power']}", f"{x['kept']:.0f}", str(x["draws"])]
@@ -155,6 +182,7 @@ def main() -> None:
         "huge pages": speed_table(races(load("huge_pages"))),
         "memory": memory_table(),
         "training": training_table(),
+        "tree": tree_table(),
         "error": error_table(),
         "learning": learning_table(),
     }
