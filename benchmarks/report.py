@@ -78,11 +78,24 @@ def memory_table() -> str:
 
 
 def training_table() -> str:
-    cases: dict[str, list[float]] = {}
-    for row in load("training_step"):
-        cases.setdefault(row["case"], []).append(statistics.median(row["seconds"]))
-    rows = [[case, f"{a:.1f}", f"{b:.1f}", f"{b / a:.2f}"] for case, (a, b) in cases.items()]
-    return table(["Answers", "rlfuse, s", "TRL, s", "Ratio"], rows)
+    rows, results = [], load("training_step")
+    for case in results.values():
+        medians = {
+            name: {key: statistics.median(step[key] for step in steps) for key in steps[0]}
+            for name, steps in case["steps"].items()
+        }
+        trl = medians["TRL"]
+        for i, (name, x) in enumerate(medians.items()):
+            keys = "answer_tokens", "sampling", "update", "unlabelled", "step"
+            row = [f"{x[key]:.1f}" if x.get(key, 0) > 0.05 else "" for key in keys]
+            for part in ("update", "step"):
+                whole, less = trl[part] / x[part], (trl[part] - trl["unlabelled"]) / x[part]
+                row.append("" if x is trl else f"{whole:.2f} ({less:.2f})")
+            rows.append(["" if i else case["title"], name, *row])
+    header = ["Case", "Trainer", "Tokens an answer", "Sampling, s", "Update, s"]
+    header += ["Of it, head on prompts", "Step, s", "Update's ratio", "Step's ratio"]
+    machines = dict.fromkeys(map(machine, results.values()))
+    return "\n\n".join([*machines, table(header, rows)])
 
 
 def tree_table() -> str:
