@@ -110,11 +110,12 @@ test-slow: dist test-vllm test-verl
 	$(MAKE) test-sanitized SANITIZED=
 	$(BIN)/pytest -m slow
 
+# import-linter runs with -S, as the editable install makes all of the checkout part of `rlfuse`.
 lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	PYTHONPATH=python:"$$($(BIN)/python -c '$(SITE); print(folder)')" $(BIN)/python -S $(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 format: install

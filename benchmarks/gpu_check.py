@@ -16,6 +16,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -26,8 +27,14 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 GPU_SECONDS, REHEARSAL_SECONDS = 525, 1800
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+MODEL_TESTS = {"tree": "models/test_tree_kernels.py", "training": "train/test_on_device.py"}
 # The doctor's checks, on one backend and device.
 DOCTOR = "import sys, rlfuse._doctor as d; sys.exit('; '.join(d.find_problems(*sys.argv[1:])) or 0)"
+
+
+def _inherited_path() -> list[str]:
+    """Absolute, as the steps run in another folder."""
+    return [os.path.abspath(x) for x in os.environ.get("PYTHONPATH", "").split(os.pathsep) if x]
 
 
 class Check:
@@ -36,11 +43,9 @@ class Check:
     def __init__(self, results: Path, scratch: Path, seconds: float) -> None:
         self.results, self.scratch = results, scratch
         self.deadline = time.monotonic() + seconds
-        self.environment = {
-            **os.environ,
-            "PYTHONPATH": str(scratch / "site"),
-            "HF_HUB_OFFLINE": "1",
-        }
+        path = os.pathsep.join([str(scratch / "site"), *_inherited_path()])
+        self.environment = {**os.environ, "PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
+        self._lock = threading.Lock()
         gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
         self.report: dict[str, Any] = {
             "version": 1,
@@ -52,6 +57,7 @@ class Check:
     def run(self, name: str, command: list[Any], share: float, **environment: str) -> bool:
         """`share` is the part of the time left that this step may take."""
         start, log = time.monotonic(), self.scratch / f"{name}.log"
+        self.note(name, "cut off")  # until it ends
         with log.open("w") as output:
             process = subprocess.Popen(
                 command,
@@ -79,44 +85,55 @@ class Check:
         return status == "passed"
 
     def note(self, name: str, status: str, **details: Any) -> None:
-        self.report["steps"][name] = {"status": status, **details}
-        print(f"{name}: {status}", flush=True)
+        with self._lock:
+            self.report["steps"][name] = {"status": status, **details}
+            partial = self.results.with_suffix(".partial")
+            partial.write_text(json.dumps(self.report, indent=1) + "\n")
+            partial.replace(self.results)
+        if status != "cut off":
+            print(f"{name}: {status}", flush=True)
         if status in ("failed", "out of time"):
             print(details["output"][-3000:], flush=True)
 
-    def save(self) -> None:
-        self.results.write_text(json.dumps(self.report, indent=1) + "\n")
 
-
-def sanitize(check: Check, tool: str, rehearse: bool) -> None:
-    command = [sys.executable, "-c", DOCTOR, *(["cpu", "cpu"] if rehearse else ["cuda", "cuda"])]
-    if not rehearse:
-        if not shutil.which("compute-sanitizer"):
-            return check.note(tool, "skipped: compute-sanitizer is not installed")
-        options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=rlfuse"]
-        command = ["compute-sanitizer", *options, *command]
+def sanitize(check: Check, tool: str, backend: str, rehearse: bool) -> None:
+    name, command = f"{tool} on {backend}", [sys.executable, "-c", DOCTOR, backend, "cuda"]
+    if rehearse:
+        command[-2:] = "cpu", "cpu"
+    elif shutil.which("compute-sanitizer"):
+        # Triton's keep their Python names. Mangled ones, such as torch's, begin with _Z.
+        only = (
+            ["--kernel-name", "kns=rlfuse"]
+            if backend == "cuda"
+            else ["--kernel-name", "regex=^_[a-z]"]
+        )
+        command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *only, *command]
+    else:
+        return check.note(name, "skipped: compute-sanitizer is not installed")
     # Otherwise all tensors lie in a few large allocations, and an overrun goes unseen.
-    check.run(tool, command, 0.55, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    check.run(name, command, 0.55, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
 
 def suite(check: Check, rehearse: bool) -> None:
     command = [*PYTEST, ROOT / "tests" / "ops", "-m", "triton or cuda"]
     if importlib.util.find_spec("xdist"):  # Most of the time goes into compiling Triton kernels.
         command += ["-n", str(min(12, os.cpu_count() or 1))]
-    check.run(
-        "tests", [*command, *(["-k", "hazards"] if rehearse else [])], 0.55, OMP_NUM_THREADS="1"
-    )
+    environment = {"OMP_NUM_THREADS": "1"}
+    if rehearse:
+        command += ["-k", "hazards or test_linear and cuda"]
+        environment["RLFUSE_TEST_AS_GPU"] = "1"
+    check.run("tests", command, 0.55, **environment)
 
 
-def tree(check: Check, rehearse: bool) -> None:
-    """Prefix trees on sdpa, eager attention and flash-attn, against float64."""
+def with_models(check: Check, name: str, tests: str, rehearse: bool) -> None:
+    """In bf16, on sdpa and on flash-attn. A rehearsal stands in for flash-attn, or skips it."""
     if not importlib.util.find_spec("transformers"):
-        return check.note("tree", "skipped: transformers is not installed")
-    command = [*PYTEST, ROOT / "tests" / "models" / "test_tree_kernels.py", "-k"]
-    check.run("tree", [*command, "bf16 and not flash"], 0.3)
+        return check.note(name, "skipped: transformers is not installed")
+    command = [*PYTEST, ROOT / "tests" / tests, "-k"]
+    check.run(name, [*command, "bf16 and not flash"], 0.4)
     if not (rehearse or importlib.util.find_spec("flash_attn")):
-        return check.note("tree on flash-attn", "skipped: flash-attn is not installed")
-    check.run("tree on flash-attn", [*command, "bf16 and flash"], 0.3)
+        return check.note(f"{name} on flash-attn", "skipped: flash-attn is not installed")
+    check.run(f"{name} on flash-attn", [*command, "bf16 and flash"], 0.3)
 
 
 def steps(check: Check, rehearse: bool) -> None:
@@ -132,18 +149,21 @@ def steps(check: Check, rehearse: bool) -> None:
     install += ["-C", f"cmake.define.RLFUSE_TESTING={rehearse}", "--target", "site"]
     if not check.run("build", [*install, ROOT], 0.4):
         return
-    with ThreadPoolExecutor(6) as pool:
-        started = [pool.submit(step, check, rehearse) for step in (suite, tree)]
+    with ThreadPoolExecutor(10) as pool:
+        started = [pool.submit(suite, check, rehearse)]
         started += [
-            pool.submit(sanitize, check, tool, rehearse)
+            pool.submit(with_models, check, *step, rehearse) for step in MODEL_TESTS.items()
+        ]
+        started += [
+            pool.submit(sanitize, check, tool, backend, rehearse)
             for tool in ("memcheck", "racecheck", "synccheck")
+            for backend in ("cuda", "triton")
         ]
         started += [
             pool.submit(check.run, "doctor", [sys.executable, "-m", "rlfuse", "doctor"], 0.55)
         ]
     for step in started:
         step.result()
-    check.save()
     benchmarks = [
         *PYTEST,
         ROOT / "benchmarks",
@@ -151,7 +171,6 @@ def steps(check: Check, rehearse: bool) -> None:
         "--benchmark-quiet",
     ]
     check.run("benchmarks", benchmarks, 0.75)
-    check.save()
     if importlib.util.find_spec("transformers"):
         folder = ROOT / "benchmarks"
         check.run("model", [sys.executable, folder / "model_step.py", "model.json"], 0.7)
@@ -176,11 +195,7 @@ def main() -> int:
         check.report["rehearsal"] = arguments.rehearse
         if arguments.rehearse:
             check.environment["RLFUSE_BENCH_TINY"] = "1"
-        check.save()
-        try:
-            steps(check, arguments.rehearse)
-        finally:
-            check.save()
+        steps(check, arguments.rehearse)
     return any(
         step["status"] in ("failed", "out of time") for step in check.report["steps"].values()
     )

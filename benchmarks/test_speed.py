@@ -14,7 +14,8 @@ from works import WORKS
 from works.base import ON_GPU, TINY
 
 LAPS = 2 if TINY else 5
-SHORTEST_LAP = 0.1
+SHORTEST_LAP = 0.02 if ON_GPU else 0.1
+CACHE_BYTES = 256 << 20
 
 
 class Race:
@@ -25,10 +26,23 @@ class Race:
         self.entries = []
 
     def seconds(self, name, calls):
+        if ON_GPU:
+            return sum(self.gpu_seconds(name) for _ in range(calls)) / calls
         start = time.perf_counter()
         for _ in range(calls):
             self.work.run(name, self.inputs)
         return (time.perf_counter() - start) / calls
+
+    def gpu_seconds(self, name):
+        """By the GPU's own clock, after a write that clears its cache of the inputs."""
+        torch.empty(CACHE_BYTES, dtype=torch.uint8, device="cuda").zero_()
+        torch.cuda.synchronize()  # or the write would hide the time of the launches
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        self.work.run(name, self.inputs)
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
 
     def check(self, name):
         results = self.work.run(name, self.inputs)
@@ -49,6 +63,8 @@ class Race:
         benchmark.group = self.key
         benchmark.extra_info.update(title=self.work.title, contestant=name)
         benchmark.pedantic(lambda: self.work.run(name, self.inputs) and None, iterations=calls)
+        if ON_GPU:  # that lap was by the wall clock
+            benchmark.stats.stats.data[:] = [self.seconds(name, calls)]
         self.entries.append((name, calls, benchmark.stats.stats))
 
     def finish(self):

@@ -11,7 +11,7 @@ import pytest
 from rlfuse.agents import RL, Store, TrajectoryAdapter
 from rlfuse.config import TrainSection, read_settings
 from rlfuse.control import create_enhanced_ppo_trainer, create_sac_trainer, load_policy
-from rlfuse.train import fit
+from rlfuse.train import fit, run_config
 from rlfuse.train._reports._page import write_report
 from support.in_process import train_in_folder
 from support.runs import learning, metrics_of
@@ -74,6 +74,11 @@ def test_a_run_from_before_sampled_gradients_stays_exact(monkeypatch):
         train_in_folder(settings | {"train.steps": steps})
     with pytest.raises(ValueError, match=r"train\.sample_below=None, not 0\.5"):
         train_in_folder(settings | {"train.sample_below": 0.5})
+
+
+def test_a_run_keeps_its_dtype_when_the_default_is_another():
+    assert run_config({"run.dir": "new"}).model.dtype == "auto"
+    assert run_config({"run.dir": "adpo"}).model.dtype == "float32"
 
 
 def test_a_run_resumes_with_the_keys_of_verl_that_it_ignored():

@@ -6,7 +6,18 @@ from torch import Tensor
 
 from ._launch import kernel, launch
 from ._math import LN2, LOG2E, LOWEST
-from ._rows import exponent, part_blocks_of, plan, raised, read, read_parts, row_offset, write
+from ._rows import (
+    exponent,
+    lane_columns,
+    part_blocks_of,
+    plan,
+    raised,
+    raised_in_lanes,
+    read,
+    read_parts,
+    row_offset,
+    write,
+)
 
 
 @triton.jit
@@ -37,28 +48,31 @@ def _sum_kl_parts(
         logits += row_offset(row, run, run_stride, row_stride, ALIGN)
         ref += row_offset(row, run, ref_run_stride, ref_row_stride, ALIGN)
         scale2 = scale * LOG2E
-        top = tl.full((), LOWEST, tl.float32)
-        ref_top = tl.full((), LOWEST, tl.float32)
-        total = tl.zeros((BLOCK,), tl.float32)
-        ref_total = tl.zeros((BLOCK,), tl.float32)
-        dot = tl.zeros((BLOCK,), tl.float32)
+        top = tl.full((BLOCK // 8, 1), LOWEST, tl.float32)
+        ref_top = tl.full((BLOCK // 8, 1), LOWEST, tl.float32)
+        total = tl.zeros((BLOCK // 8, 8), tl.float32)
+        ref_total = tl.zeros((BLOCK // 8, 8), tl.float32)
+        dot = tl.zeros((BLOCK // 8, 8), tl.float32)
         first, last = part_blocks_of(blocks, WIDTH, BLOCK)
         for block in range(first, last):
-            columns = block * BLOCK + tl.arange(0, BLOCK)
+            columns = lane_columns(block, BLOCK)
             x = read(logits + columns, columns < WIDTH, 0.0, False)
             y = read(ref + columns, columns < WIDTH, 0.0, False)
-            top, fall = raised(top, x, scale2)
-            ref_top, ref_fall = raised(ref_top, y, scale2)
+            top, fall = raised_in_lanes(top, x, scale2)
+            ref_top, ref_fall = raised_in_lanes(ref_top, y, scale2)
             total, dot = _rebased(total, dot, fall, ref_fall)
             weight = tl.exp2(exponent(x, top, scale2))
             total += weight
             ref_total = ref_total * tl.exp2(ref_fall) + tl.exp2(exponent(y, ref_top, scale2))
             dot += tl.where(weight == 0, 0.0, weight * (((x - top) - (y - ref_top)) * scale2))
+        highest, fall = raised(top, top, scale2)
+        ref_highest, ref_fall = raised(ref_top, ref_top, scale2)
+        total, dot = _rebased(total, dot, fall, ref_fall)
         parts += (row * tl.num_programs(1) + tl.program_id(1)) * 5
-        tl.store(parts, top)
+        tl.store(parts, highest)
         tl.store(parts + 1, tl.sum(total))
-        tl.store(parts + 2, ref_top)
-        tl.store(parts + 3, tl.sum(ref_total))
+        tl.store(parts + 2, ref_highest)
+        tl.store(parts + 3, tl.sum(ref_total * tl.exp2(ref_fall)))
         tl.store(parts + 4, tl.sum(dot))
 
 

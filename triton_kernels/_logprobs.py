@@ -9,9 +9,11 @@ from ._launch import kernel, launch
 from ._math import LN2, LOG2E, LOWEST, at_least, nan_where
 from ._rows import (
     exponent,
+    lane_columns,
     part_blocks_of,
     plan,
     raised,
+    raised_in_lanes,
     read,
     read_parts,
     row_offset,
@@ -42,22 +44,25 @@ def _sum_parts(
     scale = scale_of(row, scales, scale)
     if tl.load(mask + row) != 0:
         logits += row_offset(row, run, run_stride, row_stride, ALIGN)
-        top = tl.full((), LOWEST, tl.float32)
-        total = tl.zeros((BLOCK,), tl.float32)
-        dot = tl.zeros((BLOCK,), tl.float32)
+        top = tl.full((BLOCK // 8, 1), LOWEST, tl.float32)
+        total = tl.zeros((BLOCK // 8, 8), tl.float32)
+        dot = tl.zeros((BLOCK // 8, 8), tl.float32)
         first, last = part_blocks_of(blocks, WIDTH, BLOCK)
         for block in range(first, last):
-            columns = block * BLOCK + tl.arange(0, BLOCK)
+            columns = lane_columns(block, BLOCK)
             y = read(logits + columns, columns < WIDTH, squash, CAPPED)
-            top, fall = raised(top, y, scale * LOG2E)
+            top, fall = raised_in_lanes(top, y, scale * LOG2E)
             t = exponent(y, top, scale * LOG2E)
             weight, factor = tl.exp2(t), tl.exp2(fall)
             dot = dot * factor + total * (factor * fall) + weight * t
             total = total * factor + weight
+        highest, fall = raised(top, top, scale * LOG2E)
+        total *= tl.exp2(fall)
+        dot = dot * tl.exp2(fall) + total * fall
         target = tl.load(targets + row)
         known = (target >= 0) & (target < WIDTH)
         parts += (row * tl.num_programs(1) + tl.program_id(1)) * 4
-        tl.store(parts, top)
+        tl.store(parts, highest)
         tl.store(parts + 1, tl.sum(total))
         tl.store(parts + 2, tl.sum(dot))
         tl.store(parts + 3, nan_where(~known, read(logits + target, known, squash, CAPPED)))

@@ -120,6 +120,19 @@ def raised(top: tl.tensor, candidates: tl.tensor, scale2: tl.tensor) -> tl.tuple
 
 
 @triton.jit
+def lane_columns(block: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """A block's columns, as a row of 8 for each thread."""
+    return block * BLOCK + tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
+
+
+@triton.jit
+def raised_in_lanes(top: tl.tensor, candidates: tl.tensor, scale2: tl.tensor) -> tl.tuple:
+    """`raised` for each row of `lane_columns`. A block's maximum would make its warps wait."""
+    higher = tl.maximum(top, tl.max(candidates, 1, keep_dims=True))
+    return higher, at_least((top - higher) * scale2, LOWEST)
+
+
+@triton.jit
 def read_parts(
     parts: tl.tensor, count: tl.tensor, live: tl.tensor, FIELDS: tl.constexpr
 ) -> tl.tuple:

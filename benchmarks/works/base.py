@@ -37,8 +37,6 @@ class Work:
         results = [result.detach()]
         if result.requires_grad:
             results += torch.autograd.grad(result, inputs.leaves)
-        if ON_GPU:
-            torch.cuda.synchronize()
         return results
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import rlfuse
 from works import linear, sparse
-from works.base import ON_GPU, TINY, Contestant, Work, ours, plain
+from works.base import ON_GPU, Contestant, Work, ours, plain
 from works.linear import HIDDEN, LENGTH, ROWS, VOCABULARY
 
 SHAPE = f"{ROWS * LENGTH:,} x {HIDDEN:,} x {VOCABULARY:,}, " + ("bf16" if ON_GPU else "fp32")
@@ -74,7 +74,6 @@ def liger_scaled(chunk: int, x: Inputs) -> Tensor:
 
 
 # Only a trained model's softmax is peaked enough to sample, and other runs are offline.
-_TRAINED = not (ON_GPU or TINY)
 WORKS = {
     **{
         f"distill-{name}": Work(
@@ -86,13 +85,13 @@ WORKS = {
     },
     "cross-entropy": Work(
         "`linear_cross_entropy`, exact gradient, "
-        + ("SmolLM2's 1,024 tokens" if _TRAINED else f"random {SHAPE}"),
-        sparse.make_inputs if _TRAINED else linear.make_inputs,
+        + ("SmolLM2's 1,024 tokens" if sparse.TRAINED else f"random {SHAPE}"),
+        sparse.make_inputs if sparse.TRAINED else linear.make_inputs,
         {
             **ours(cross_entropy),
             **(
                 {"sampled rlfuse": partial(cross_entropy, sample_below=sparse.THETA)}
-                if _TRAINED
+                if sparse.TRAINED
                 else {}
             ),
             "torch.compile": plain(plain_cross_entropy)["torch.compile"],
@@ -103,6 +102,6 @@ WORKS = {
                 else {f"Liger, chunk {n}": partial(liger_scaled, n) for n in (64, 128)}
             ),
         },
-        tolerance=1e-2 if _TRAINED else 1e-3,
+        tolerance=1e-2 if sparse.TRAINED else 1e-3,
     ),
 }

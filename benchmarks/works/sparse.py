@@ -9,10 +9,12 @@ from torch import Tensor
 
 import rlfuse
 from works import linear
-from works.base import ON_GPU, TINY, Contestant, Work, clipped_loss, ours, plain
+from works.base import DEVICE, ON_GPU, TINY, Contestant, Work, clipped_loss, ours, plain
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THETA, TOP_P = 2**-12, 0.95
+TRAINED = not (ON_GPU or TINY)  # Those runs are offline, and have other shapes than this model's.
+SOURCE = "SmolLM2's 1,024 tokens" if TRAINED else "random peaked rows"
 QUESTIONS = (
     "A bakery makes 48 rolls each morning and sells three quarters of them by noon. It sells half "
     "of the rest in the afternoon. How many rolls are left?",
@@ -52,8 +54,19 @@ def _sample_answers() -> tuple[Tensor, Tensor, Tensor]:
     return states, model.lm_head.weight.detach(), tokens
 
 
+def _peaked_inputs(rows: int) -> Inputs:
+    """Random logits spread so widely that a few dozen tokens hold nearly all of the probability."""
+    x = linear.make_inputs(rows)
+    with torch.no_grad():
+        hidden, weight = 6 * x.hidden, x.weight.detach()
+        targets = torch.stack([(row @ weight.T).argmax(-1) for row in hidden])
+    return linear.with_advantages(hidden, weight, targets)
+
+
 def make_inputs(rows: int = linear.ROWS) -> Inputs:
     """More than `linear.ROWS` rows repeat the first."""
+    if not TRAINED:
+        return _peaked_inputs(rows)
     if not _SAVED.exists():
         _SAVED.parent.mkdir(exist_ok=True)
         torch.save(_sample_answers(), _SAVED)
@@ -65,7 +78,7 @@ def make_inputs(rows: int = linear.ROWS) -> Inputs:
 def with_sets() -> Inputs:
     x = make_inputs()
     with torch.no_grad():
-        p, ids = (x.hidden @ x.weight.T).softmax(-1).sort(descending=True)
+        p, ids = (x.hidden @ x.weight.T).float().softmax(-1).sort(descending=True)
         kept = (p.cumsum(-1) - p < TOP_P) | (ids == x.targets[..., None])
         sizes = kept.sum(-1)
         x.support = ids[kept], torch.nn.functional.pad(sizes.flatten().cumsum(0), (1, 0))
@@ -98,7 +111,9 @@ def sampled_and_exact(function: Contestant) -> dict[str, Contestant]:
 
 @cache
 def _logits() -> Tensor:
-    return torch.zeros(linear.ROWS * linear.LENGTH, linear.VOCABULARY)
+    return torch.zeros(
+        linear.ROWS * linear.LENGTH, linear.VOCABULARY, dtype=linear.DTYPE, device=DEVICE
+    )
 
 
 def one_matmul(x: Inputs) -> Tensor:
@@ -106,7 +121,7 @@ def one_matmul(x: Inputs) -> Tensor:
 
 
 def masked_formula(x: Inputs) -> Tensor:
-    log_p = (x.hidden @ x.weight.T).masked_fill(x.outside, -torch.inf).log_softmax(-1)
+    log_p = (x.hidden @ x.weight.T).float().masked_fill(x.outside, -torch.inf).log_softmax(-1)
     return clipped_loss(log_p.gather(-1, x.targets[..., None])[..., 0], x)
 
 
@@ -120,8 +135,8 @@ def frozen(x: Inputs) -> Tensor:
 
 
 def sampled_work(op: str, contestants: dict[str, Contestant]) -> Work:
-    title = f"`{op}`, sampled gradient (θ = 2^-12), SmolLM2's 1,024 tokens"
-    return Work(title, make_inputs, contestants, tolerance=5e-3)
+    title = f"`{op}`, sampled gradient (θ = 2^-12), {SOURCE}"
+    return Work(title, make_inputs, contestants, tolerance=5e-3 if TRAINED else 3e-2)
 
 
 WORKS = {
@@ -132,7 +147,7 @@ WORKS = {
     "sampled-logprobs": sampled_work("linear_logprobs", sampled_and_exact(logprobs)),
     "sampled-adpo": sampled_work("linear_adpo_loss", sampled_and_exact(adpo_loss)),
     "support": Work(
-        f"`linear_policy_loss`, exact over the top-p {TOP_P} sets, SmolLM2's 1,024 tokens",
+        f"`linear_policy_loss`, exact over the top-p {TOP_P} sets, {SOURCE}",
         with_sets,
         {
             **ours(lambda x: policy_loss(x, support=x.support)),
@@ -143,5 +158,3 @@ WORKS = {
         },
     ),
 }
-if ON_GPU or TINY:  # Those runs are offline, and have other shapes than this model's.
-    WORKS = {}

@@ -164,8 +164,9 @@ def _add_report(commands: Any) -> None:
 def _train(arguments: argparse.Namespace) -> None:
     if not arguments.dry_run and (arguments.gpus, arguments.gpu_memory) != (None, None):
         raise ValueError("--gpus and --gpu-memory need --dry-run")
-    from rlfuse.train import build_job, describe, fit
+    from rlfuse.train import build_job, check_extra, describe, fit
 
+    check_extra()
     words = list(arguments.words)
     has_file = words and ("=" not in words[0] or os.path.isfile(words[0]))
     settings = read_settings(words.pop(0) if has_file else None, words)
@@ -193,7 +194,7 @@ def _data_config(words: Sequence[str]) -> DataSection:
         # These need no `train` extra.
         columns: dict[str, Any] = {key.removeprefix("data."): texts[key] for key in texts}
         return DataSection(**columns)
-    import_module("rlfuse.train")  # which names the extra, if that is missing
+    import_module("rlfuse.train").check_extra("omegaconf", "pydantic")
     settings = read_settings(None, words)
     for key in settings:
         if not key.startswith("data.") or key == "data.train":

@@ -40,6 +40,11 @@ def test_vocabulary_loops_load_128_bits(report):
     assert [kernel for kernel in loops if not kernel["wide"]] == []
 
 
+def test_no_warp_waits_for_another_in_a_vocabulary_loop(report):
+    loops = [kernel for kernel in report["real_vocabulary"] if kernel["name"] in VOCABULARY_LOOPS]
+    assert [kernel for kernel in loops if kernel["waits"]] == []
+
+
 def test_sparse_loops_load_128_bits(report):
     loops = [kernel for kernel in report["real_vocabulary"] if kernel["name"] in SPARSE_LOOPS]
     assert {kernel["name"] for kernel in loops} == SPARSE_LOOPS

@@ -1,15 +1,17 @@
 """A test that asks for `backend` runs on every backend, and makes its tensors on that device."""
 
 import contextlib
+import os
 from dataclasses import dataclass
 
 import pytest
 import torch
 
 import rlfuse
-from rlfuse import _native
+from rlfuse import _native, backends
 from rlfuse.backends import _compiled, _select
 from rlfuse.ops import _head
+from support.simulated_gpu import DEVICE, simulated_gpu
 
 CPU_SETS = ["baseline", "avx2", "avx2_wide", "avx512"]
 BACKENDS = [
@@ -28,7 +30,7 @@ class Backend:
     @property
     def interpreted(self):
         """A GPU's kernels without a GPU, which is too slow for many rows."""
-        return self.name in ("triton", "cuda") and self.device == "cpu"
+        return self.name in ("triton", "cuda") and self.device != "cuda"
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +42,9 @@ def _seed():
 def backend(request, monkeypatch):
     name, _, isa = request.param.partition("-")
     on_gpu = name in ("triton", "cuda") and torch.cuda.is_available()
+    device, place = ("cuda", torch.device("cuda")) if on_gpu else ("cpu", contextlib.nullcontext())
+    if name in ("triton", "cuda") and os.environ.get("RLFUSE_TEST_AS_GPU"):
+        device, place = str(DEVICE), _as_on_a_gpu(monkeypatch)
     if isa:
         if isa not in dict(_native.usable_cpu_kernels()):
             pytest.skip(f"this processor or build has no {isa}")
@@ -54,8 +59,17 @@ def backend(request, monkeypatch):
             monkeypatch.setattr(
                 _select, "_resolve", lambda *x: real(*x) if x[0] == "reference" else on_host
             )
-    with rlfuse.use_backend(name), torch.device("cuda") if on_gpu else contextlib.nullcontext():
-        yield Backend(name, "cuda" if on_gpu else "cpu")
+    with rlfuse.use_backend(name), place:
+        yield Backend(name, device)
+
+
+@contextlib.contextmanager
+def _as_on_a_gpu(monkeypatch):
+    """Shows a test's assumptions about the CPU, in `make gpu-check REHEARSE=1`."""
+    monkeypatch.setattr(backends, "blocks_to_fill", lambda device: 8 * 132)
+    monkeypatch.setattr(backends._gpu, "blocks_to_fill", lambda device: 8 * 132)
+    with _mixed_matmuls(monkeypatch), simulated_gpu(default=DEVICE):
+        yield
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])
@@ -66,10 +80,12 @@ def dtype(request):
 @pytest.fixture
 def gpu_style_matmuls(monkeypatch, backend):
     """Gives the CPU the half-in, fp32-out matmuls that the head uses on a GPU."""
-    if backend.device != "cpu":
+    with _mixed_matmuls(monkeypatch) if backend.device == "cpu" else contextlib.nullcontext():
         yield
-        return
 
+
+@contextlib.contextmanager
+def _mixed_matmuls(monkeypatch):
     def mm(a, b, out_dtype):
         assert a.dtype == b.dtype != out_dtype
         return (a.double() @ b.double()).float()

@@ -139,3 +139,13 @@ if sys.platform == "linux":
     assert len({line.split()[-1] for line in open("/proc/self/maps") if "omp.so" in line}) <= 1
 """
     assert python(code, tmp_path).split() == ["[]", "None"]
+
+
+@pytest.mark.parametrize("name", ["triton", "cuda"])
+def test_a_gpus_backend_in_the_environment_leaves_cpu_tensors_to_the_cpu(monkeypatch, name):
+    monkeypatch.setenv("RLFUSE_BACKEND", name)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert rlfuse.active_backend("cpu") == "cpu"
+    assert rlfuse.group_advantages(torch.tensor([1.0, 0.0]), 2)[0] > 0
+    with rlfuse.use_backend("cuda"), pytest.raises(RuntimeError, match="cannot run on cpu"):
+        rlfuse.active_backend("cpu")

@@ -14,8 +14,9 @@ import torch
 from safetensors.torch import load_file
 
 from rlfuse.config import ModelSection, RolloutSection, build_config
+from rlfuse.rollout._checkpoint import load_skeleton
 from rlfuse.rollout._records import Prompt, Sampling
-from rlfuse.rollout._vllm import CheckpointFormat, completion, isolated, load_skeleton
+from rlfuse.rollout._vllm import CheckpointFormat, completion, isolated
 from rlfuse.rollout._worker import make_sampler
 from rlfuse.train import fit
 from support.tiny_models import save_checkpoint, tiny_model

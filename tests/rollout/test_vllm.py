@@ -13,6 +13,7 @@ import torch
 from rlfuse.config import ModelSection, RolloutSection
 from rlfuse.rollout._checkpoint import load_model
 from rlfuse.rollout._records import Prompt, Sampling
+from rlfuse.rollout._weights import Adapters
 from rlfuse.rollout._worker import make_sampler
 from rlfuse.train import fit
 from support.learners import learner_of, single_turns
@@ -219,8 +220,10 @@ def test_weights_are_replaced_and_the_rest_kept(sampler, ending):
 
 
 @pytest.mark.parametrize("keys", [{}, {"lora_rank": 4, "lora_targets": ["q_proj", "v_proj"]}])
-def test_logprobs_follow_the_learner(sampler, path, tmp_path, keys):
+def test_logprobs_follow_the_learner(sampler, path, tmp_path, keys, monkeypatch):
     learner, old = learner_of(path, lr=0.02, **keys), policy()
+    if keys:
+        monkeypatch.setattr(sampler, "_adapters", Adapters(learner._config.model, "cpu"))
     for step in ("first", "second"):
         answers(sampler)
         sampler.sleep()

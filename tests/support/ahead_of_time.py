@@ -112,14 +112,15 @@ def describe(kernel):
     if "amdgcn" in kernel.asm:
         code = kernel.asm["amdgcn"]
         spilled = int(re.search(r"\.private_segment_fixed_size: *(\d+)", code)[1])
-        wide = "load_dwordx4" in code
+        wide, waits = "load_dwordx4" in code, None
     else:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(kernel.asm["cubin"])
             file.flush()
             [(_, spilled)] = binaries.spilled_bytes(file.name)
             wide = binaries.loads_128_bits_in_a_loop(file.name)[0][1]
-    return {"name": kernel.name, "spilled": spilled, "wide": wide}
+            waits = binaries.in_a_loop(file.name, r"BAR\.SYNC")[0][1]
+    return {"name": kernel.name, "spilled": spilled, "wide": wide, "waits": waits}
 
 
 def main(target):

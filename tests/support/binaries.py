@@ -27,14 +27,18 @@ def spilled_bytes(path):
     return [(name, int(stack) + int(local)) for name, stack, local in found]
 
 
-def loads_128_bits_in_a_loop(path):
-    """A pair of name and answer for each kernel and architecture."""
+def in_a_loop(path, instruction):
+    """For each kernel and architecture, its name and whether it loops over such an instruction."""
     answers = []
     for listing in _cuobjdump("-sass", path).split("Function : ")[1:]:
-        loads = re.findall(r"/\*([0-9a-f]{4,})\*/[^;\n]*LDG\.E\S*\.128", listing)
+        found = re.findall(rf"/\*([0-9a-f]{{4,}})\*/[^;\n]*{instruction}", listing)
         branches = re.findall(r"/\*([0-9a-f]{4,})\*/[^;\n]*BRA[^;\n]*0x([0-9a-f]+) ?;", listing)
         looped = any(
-            int(to, 16) <= int(load, 16) < int(at, 16) for load in loads for at, to in branches
+            int(to, 16) <= int(place, 16) < int(at, 16) for place in found for at, to in branches
         )
         answers.append((listing.split()[0], looped))
     return answers
+
+
+def loads_128_bits_in_a_loop(path):
+    return in_a_loop(path, r"LDG\.E\S*\.128")

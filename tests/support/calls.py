@@ -19,7 +19,7 @@ def reads_more(t):
 
 def packed(x, b, **options):
     flat = [y.flatten() for y in (x, b.old, b.advantages, b.mask)]
-    bounds = torch.arange(x.shape[0] + 1) * x.shape[1]
+    bounds = torch.arange(x.shape[0] + 1, device=x.device) * x.shape[1]
     return flatten(rlfuse.policy_loss(*flat, cu_seqlens=bounds, **options))
 
 

@@ -2,10 +2,13 @@
 
 import math
 from dataclasses import asdict
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
+from rlfuse.rollout import _weights, load_model
+from rlfuse.train import _checkpoint
 from rlfuse.train._ranks import local
 from support.learners import (
     assert_identical,
@@ -13,6 +16,7 @@ from support.learners import (
     group,
     learner_of,
     replayed,
+    state_of,
     watch_steps,
     weights_of,
 )
@@ -41,16 +45,16 @@ CASES = {
 }
 # The three-rank run, which is slow, has all the cases.
 QUICK = ("dr_grpo", "gspo", "ppo", "adpo", "lora", "distill")
-RESUMED = ("ppo", "adpo")
+RESUMED = ("ppo", "adpo", "lora")  # of whose adapters some ranks have no row
 
 
 def cases_for(ranks):
     return QUICK if ranks == 2 else tuple(CASES)
 
 
-def make(folder, case):
+def make(folder, case, **keys):
     teacher = str(folder / "teacher") if case.startswith("distill") else None
-    return learner_of(folder / "model", lr=1e-4, teacher=teacher, **CASES[case])
+    return learner_of(folder / "model", lr=1e-4, teacher=teacher, **CASES[case] | keys)
 
 
 def train(learner):
@@ -63,26 +67,42 @@ def train(learner):
         "updates": updates,
         "gradients": [step.gradients for steps in watched for step in steps],
         "weights": weights_of(learner),
-        "state": learner.state_dict(),
+        "state": state_of(learner),
     }
 
 
+def save(learner, folder):
+    (shards := folder / "shards/1-a").mkdir(parents=True, exist_ok=True)
+    _checkpoint._dump(learner, folder / "checkpoint.pt", shards, {"step": 1})
+    if dist.is_initialized():
+        dist.barrier()
+
+
+def load(learner, folder):
+    assert _checkpoint.verified_step(folder / "checkpoint.pt") == 1
+    _checkpoint._load(learner, folder / "checkpoint.pt")
+
+
 def resume(folder, case, unbroken):
-    """Go on from this number of ranks' state, after parking; then load a lone learner's."""
-    dist.barrier()
+    """Go on from these ranks' state, after parking; then load a lone learner's in each format."""
+    save(unbroken, folder / f"{case}.ranks")
     resumed = make(folder, case)
-    resumed.load_state_dict(torch.load(folder / f"{case}.0.pt", mmap=True)["state"])
+    load(resumed, folder / f"{case}.ranks")
     resumed._offload.move_out(resumed._release())
     assert resumed.update(episodes()) == unbroken.update(episodes())
-    assert_identical(resumed.state_dict(), unbroken.state_dict())
+    assert_identical(state_of(resumed), state_of(unbroken))
     resumed.load_state_dict(torch.load(folder / f"{case}.alone.pt", mmap=True)["state"])
-    return resumed.state_dict()
+    whole = state_of(resumed)
+    resumed.update(episodes())
+    load(resumed, folder / f"{case}.alone")
+    assert_identical(state_of(resumed), whole)
+    return whole
 
 
 def poisoned(folder, rank):
     """Only the last rank's shard of one gradient isn't finite."""
     learner = make(folder, "grpo")
-    before, optimizer = learner.state_dict(), learner._policy.optimizer
+    before, optimizer = state_of(learner), learner._policy.optimizer
     step = optimizer.step
 
     def poisoned_step():
@@ -92,7 +112,7 @@ def poisoned(folder, rank):
 
     optimizer.step = poisoned_step
     update = learner.update(episodes())
-    assert_identical(learner.state_dict(), before | {"steps": 1})
+    assert_identical(state_of(learner), before | {"steps": 1})
     return asdict(update)
 
 
@@ -104,7 +124,20 @@ def repeat_sampled(folder):
         assert first.update(groups) == second.update(groups)
 
 
+def read_own_rows(folder):
+    """No rank makes a whole model, whatever transformers does to a family's tensors as it loads."""
+    path = folder / "experts"
+    with (
+        patch("rlfuse.rollout._reader.load_model", None),
+        patch("rlfuse.train._ranks.load_model", None),
+    ):
+        learner = learner_of(path)
+    assert_identical(weights_of(learner), load_model(path, "cpu").state_dict())
+
+
 def main(rank, folder):
+    _weights.BUCKET_BYTES = 20_000
+    read_own_rows(folder)
     repeat_sampled(folder)
     extras = {"poisoned": poisoned(folder, rank)}
     for case in cases_for(dist.get_world_size()):

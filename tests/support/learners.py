@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from rlfuse.config import LanguageConfig
 from rlfuse.data import Task
 from rlfuse.rollout._records import Group, Segment, Support, Trajectory
+from rlfuse.rollout._weights import Adapters, parameters_of
 from rlfuse.train._learner import PolicyLearner
 from support import oracle
 from support.tiny_models import VOCAB, support_mask
@@ -23,15 +24,20 @@ def config_of(path, **keys):
     """Keys go without their section. The gradient is exact unless they ask for a sample."""
     config = LanguageConfig()
     sections = config.algorithm, config.model, config.train, config.rollout, config.run
-    usual = {"path": str(path), "temperature": TEMPERATURE, "sample_below": None}
+    usual = {
+        "path": str(path),
+        "dtype": "float32",
+        "temperature": TEMPERATURE,
+        "sample_below": None,
+    }
     for key, value in (usual | keys).items():
         setattr(next(section for section in sections if hasattr(section, key)), key, value)
     config.algorithm.resolve()
     return config
 
 
-def learner_of(path, **keys):
-    return PolicyLearner(config_of(path, **keys), device="cpu")
+def learner_of(path, device="cpu", **keys):
+    return PolicyLearner(config_of(path, **keys), device=device)
 
 
 def segment(*turns, logprob=-4.0, rewards=()):
@@ -153,7 +159,24 @@ def watch_steps(network):
 
 
 def weights_of(learner):
-    return {name: torch.tensor(array) for name, array in learner.weights().items()}
+    """What changes in the plain model, if a sampler takes the weights of all ranks."""
+    parts = [dict(learner.weights())] * learner._ranks.size
+    if len(parts) > 1:
+        torch.distributed.all_gather_object(parts, parts[0])
+    arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    keys = learner._config.model
+    return dict(parameters_of(arrays, Adapters(keys, "cpu") if keys.lora_rank else None))
+
+
+def state_of(learner):
+    """A copy with whole tensors, as a checkpoint of format 1 has it."""
+
+    def copied(part):
+        if isinstance(part, dict):
+            return {name: copied(x) for name, x in part.items()}
+        return learner._ranks.whole(part).clone() if isinstance(part, torch.Tensor) else part
+
+    return copied(learner.state_dict())
 
 
 def assert_identical(actual, expected):

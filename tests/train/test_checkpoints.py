@@ -118,15 +118,15 @@ def test_a_closed_terminal_stops_and_saves_unless_ignored(settings, monkeypatch,
 
 def test_a_damaged_or_missing_checkpoint_is_refused_and_the_log_stays(settings, tmp_path):
     train(settings, stop_at(2))
-    checkpoint = tmp_path / "run/checkpoint.pt"
-    with checkpoint.open("r+b") as file:
-        file.seek(checkpoint.stat().st_size // 2)
-        file.write(bytes(4096))
-    with pytest.raises(ValueError, match=r"checkpoint\.pt is damaged"):
-        train(settings)
-    checkpoint.unlink()
-    with pytest.raises(ValueError, match=r"checkpoint\.pt is missing"):
-        train(settings)
+    for path in (*tmp_path.glob("run/shards/*/*"), tmp_path / "run/checkpoint.pt"):
+        with path.open("r+b") as file:
+            file.seek(path.stat().st_size // 2)
+            file.write(bytes(64))
+        with pytest.raises(ValueError, match=f"{path.name} is damaged"):
+            train(settings)
+        path.unlink()
+        with pytest.raises(ValueError, match=f"{path.name} is missing"):
+            train(settings)
     assert len(metrics_of(tmp_path / "run")) == 2
 
 
@@ -274,7 +274,10 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(settings, small_disk, caps
     def fill_for_one_step(step):
         if step.number == 2:
             kept.append(checkpoint.read_bytes())
-            filler.write_bytes(bytes(shutil.disk_usage(small_disk).free - len(kept[0]) // 2))
+            (shard,) = small_disk.glob("run/shards/*/*")
+            filler.write_bytes(
+                bytes(shutil.disk_usage(small_disk).free - shard.stat().st_size // 2)
+            )
         if step.number == 3:
             kept.append(checkpoint.read_bytes())
             filler.unlink()
@@ -285,6 +288,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(settings, small_disk, caps
     assert kept[0] == kept[1]
     assert saved_step(checkpoint) == 4
     assert not list(checkpoint.parent.glob("*.partial"))
+    assert len(list(small_disk.glob("run/shards/*"))) == len(list(small_disk.glob("run/*.pt")))
 
 
 def test_a_full_disk_at_the_last_save_says_how_to_go_on(settings, small_disk, monkeypatch, capsys):

@@ -66,7 +66,7 @@ def interrupted(settings, place):
 @pytest.fixture(scope="module")
 def killed(interrupted, settings, place):
     def is_saving():
-        return any((place / "run").glob("checkpoint.pt.*.partial"))
+        return len(list(place.glob("run/shards/*"))) > len(list(place.glob("run/checkpoint*.pt")))
 
     with training(settings, place / "second.log") as run:
         run.until(lambda: logged(settings) > interrupted.logged)

@@ -25,6 +25,7 @@ from support.learners import (
     plain_scores,
     segment,
     single_turns,
+    state_of,
     task_group,
     watch_steps,
     weights_of,
@@ -327,7 +328,7 @@ def test_sampled_gradients_scatter_around_the_exact_one_with_exact_metrics(check
 
     exact, sampled = (learner_of(checkpoint, name=name, sample_below=x) for x in (None, 0.5))
     steps = {learner: watch_steps(learner._policy) for learner in (exact, sampled)}
-    start, seeds = exact.state_dict(), itertools.count()
+    start, seeds = state_of(exact), itertools.count()
     expected, gradient = first_update(exact)
     updates, draws = zip(*(first_update(sampled) for _ in range(16)), strict=True)
 
@@ -343,7 +344,7 @@ def test_a_model_that_caps_its_logits_resumes_with_the_same_draws(tmp_path):
     path = save_checkpoint(tmp_path, tiny_model("gemma2"))
     unbroken, resumed = (learner_of(path, sample_below=0.5) for _ in range(2))
     unbroken.update(single_turns())
-    resumed.load_state_dict(unbroken.state_dict())
+    resumed.load_state_dict(state_of(unbroken))
     assert resumed.update(single_turns()) == unbroken.update(single_turns())
 
 
@@ -352,14 +353,14 @@ def test_a_resumed_learner_goes_on_bit_for_bit(checkpoint, tmp_path, case, done)
     unbroken, resumed = (learner_of(checkpoint, lr=1e-3, **STATEFUL[case]) for _ in range(2))
     for _ in range(done):
         unbroken.update(episodes())
-    state = unbroken.state_dict()
+    state = state_of(unbroken)
     expected = [unbroken.update(episodes()) for _ in range(2)]
     torch.save(state, tmp_path / "state.pt")
     loaded = torch.load(tmp_path / "state.pt", weights_only=True, mmap=True)
     resumed.update(single_turns())  # A learner may also be sent back to a checkpoint.
     resumed.load_state_dict(loaded)
     assert [resumed.update(episodes()) for _ in range(2)] == expected
-    assert_identical(resumed.state_dict(), unbroken.state_dict())
+    assert_identical(state_of(resumed), state_of(unbroken))
     assert_identical(loaded, state)
 
 
@@ -393,7 +394,7 @@ def test_a_learner_whose_memory_was_offloaded_goes_on_unchanged(checkpoint, case
         assert all(p.grad is None for p in slept._policy.model.parameters())
     copies = {"ppo": 7, "ema": 4}[case]  # weights and two moments, and the critic's; one snapshot
     assert len(tensors) >= copies * len(list(slept._policy.model.parameters()))
-    assert_identical(slept.state_dict(), awake.state_dict())
+    assert_identical(state_of(slept), state_of(awake))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -454,7 +455,7 @@ def test_lora_hands_out_and_saves_the_plain_model_it_amounts_to(tmp_path, family
     ours = learner_of(save_checkpoint(tmp_path / "in", plain), **keys)
     first, second = (ours.update(groups).metrics["kl"] for _ in range(2))
     assert first == 0 < second
-    assert len(ours.state_dict()["model"]) == 2 * layers == 2 * len(ours.weights())
+    assert len(ours.state_dict()["model"]) == 2 * layers == len(ours.weights())
 
     expected, untrained = (plain_scores(m, groups).logprobs for m in (ours._policy.model, plain))
     assert (expected - untrained).abs().max() > 0.05

@@ -6,12 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from support import learner_ranks
 from support.launch import run_ranks
 from support.learner_ranks import CASES, QUICK, RESUMED
-from support.learners import assert_identical
+from support.learners import assert_identical, state_of
 from support.tiny_models import save_checkpoint, tiny_model
 
 
@@ -35,9 +36,10 @@ def launch(count, folder):
     save_checkpoint(folder / "model", tiny_model(tie_word_embeddings=count == 2))
     save_checkpoint(folder / "teacher", tiny_model("gemma2", hidden_size=24))
     for case in learner_ranks.cases_for(count):
-        torch.save(
-            learner_ranks.train(learner_ranks.make(folder, case)), folder / f"{case}.alone.pt"
-        )
+        alone = learner_ranks.make(folder, case)
+        torch.save(learner_ranks.train(alone), folder / f"{case}.alone.pt")
+        learner_ranks.save(alone, folder / f"{case}.alone")
+    save_checkpoint(folder / "experts", tiny_model("qwen3_moe").bfloat16())
     run_ranks("learner_ranks", folder, count=count)
 
     def load(name, rank):
@@ -83,6 +85,19 @@ def test_in_bf16_the_anchor_rounds_as_the_policy_does(run, case):
     assert distance(first["gradients"][0], alone["gradients"][0]) < 0.05 * size
 
 
+@on_each_run("ppo")
+def test_each_rank_writes_its_share_of_a_checkpoint_in_small_files(run, case):
+    def written(folder, rank):
+        files = (run.folder / folder).glob(f"shards/*/shard-{rank + 1:05}-*.safetensors")
+        return [sum(x.nbytes for x in load_file(file).values()) for file in files]
+
+    whole = sum(written(f"{case}.alone", 0))
+    shares = [written(f"{case}.ranks", rank) for rank in run.ranks]
+    assert sum(map(sum, shares)) == whole
+    assert max(map(sum, shares)) < 1.1 * whole / len(run.ranks)
+    assert max(map(max, shares)) <= 20_000
+
+
 @on_each_run("ppo", "lora")
 def test_the_saved_model_is_whole(run, case):
     expected = AutoModelForCausalLM.from_pretrained(run.folder / "model")
@@ -97,8 +112,8 @@ def test_a_state_moves_between_numbers_of_ranks(run, case):
     """The ranks have also checked that they go on from their own state bit for bit."""
     assert_identical(run.load("extras", 0)[case], run.load(case, "alone")["state"])
     alone, state = learner_ranks.make(run.folder, case), run.load(case, 0)["state"]
-    alone.load_state_dict(state)
-    assert_identical(alone.state_dict(), state)
+    learner_ranks.load(alone, run.folder / f"{case}.ranks")
+    assert_identical(state_of(alone), state)
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow)])

@@ -49,7 +49,7 @@ def test_cpu_actors_go_where_the_cores_are():
     assert sorted(location.node for location in arrangement.learners + arrangement.workers) == (
         [1] * 2 + [2] * 6
     )
-    assert not arrangement.take_turns
+    assert not arrangement.sharing
 
 
 @settings(max_examples=500)
@@ -81,9 +81,9 @@ def test_a_layout_is_placed_by_the_rules_exactly_when_it_fits(
     assert (len(arrangement.learners), len(learning)) == (learners, learners)
     assert (len(arrangement.workers), len(sampling)) == (workers, workers * size)
     assert all(gpu < arrangement.gpus_on(node) <= gpus[node] for node, gpu in learning | sampling)
-    assert arrangement.take_turns == bool(learning & sampling)
+    assert len(arrangement.sharing) == len(learning & sampling)
     if placement != "shared":
-        assert arrangement.take_turns != fits_apart
+        assert bool(arrangement.sharing) != fits_apart
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ class TestOnRay:
 
         with reserve(ActorLayout(learners=8, workers=2, worker_gpus=4, **VLLM)) as placements:
             learners, workers = visible(placements.learners), visible(placements.workers)
-            assert placements.take_turns
+            assert placements.sharing
             assert sorted(learners) == [[str(gpu)] for gpu in range(10, 18)]
             assert sorted(workers[0] + workers[1]) == [str(gpu) for gpu in range(10, 18)]
             assert {placement.device for placement in placements.learners + placements.workers} == {
@@ -156,8 +156,8 @@ class TestOnRay:
             with reserve(ActorLayout(workers=3)) as second:
                 placements = first.learners + first.workers + second.learners + second.workers
                 assert len({gpu for gpus in visible(placements) for gpu in gpus}) == 8
-                assert not first.take_turns
-                assert not second.take_turns
+                assert not first.sharing
+                assert not second.sharing
 
                 wait_until_free(0)
                 with pytest.raises(ValueError, match="other jobs hold all"), reserve(ActorLayout()):

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import time
 from contextlib import nullcontext
 from dataclasses import replace
@@ -13,7 +14,7 @@ import ray
 import torch
 
 from rlfuse.config import build_config
-from rlfuse.train import _actors, _run
+from rlfuse.train import _actors, _cluster, _run
 from rlfuse.train._cluster import Placement, Placements, ray_cluster
 from rlfuse.train._job import ActorLayout, AttemptSummary, Job, Summary, Update
 from rlfuse.train._run import run_job
@@ -144,16 +145,50 @@ def test_a_learner_that_cannot_hand_over_its_weights_is_saved_first(tmp_path):
     assert _run.saved_step(tmp_path / "run/checkpoint.pt") == 2
 
 
+@pytest.mark.parametrize("victim", ["worker", "learner"])
+def test_running_out_of_memory_stops_at_once_with_advice(tmp_path, victim, capsys):
+    def exhaust(role, count):
+        if (role, count) == (victim, 2):
+            if victim == "worker":
+                raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+            torch.empty(2**60, dtype=torch.uint8)
+
+    job = replace(counting_job(tmp_path, exhaust), **{f"{victim}_memory_advice": "Lower a.key"})
+    with pytest.raises(ChildProcessError, match=rf"{victim} 0 ran out of memory\. Lower a\.key"):
+        run_job(job)
+    assert not re.search("Replacing|Restarting", capsys.readouterr().out)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch sees a GPU")
+def test_a_gpu_that_torch_cannot_see_is_announced(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(_cluster, "_DEVICES", tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert _cluster.unseen_gpu() is None
+    (tmp_path / "nvidia0").touch()
+    run_job(counting_job(tmp_path, steps=1))
+    assert "RUNNING ON THE CPU: this machine has a GPU" in capsys.readouterr().out
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert _cluster.unseen_gpu() is None
+
+    placement = Placement(options={"num_cpus": 0}, device="cuda")
+    placements = Placements(learners=[placement], workers=[replace(placement, device="cpu")])
+    monkeypatch.setattr(_actors, "reserve", lambda layout: nullcontext(placements))
+    run_job(counting_job(tmp_path, steps=2))
+    assert "can't see the GPU that Ray has for learner 0\n" in capsys.readouterr().out
+
+
 def test_on_shared_gpus_one_side_sleeps_while_the_other_works(tmp_path, monkeypatch):
     placement = Placement(options={"num_cpus": 0})
-    placements = Placements(learners=[placement], workers=[placement], take_turns=True)
+    placements = Placements(learners=[placement] * 2, workers=[placement], sharing=[0])
     monkeypatch.setattr(_actors, "reserve", lambda layout: nullcontext(placements))
     run_job(counting_job(tmp_path, checkpoint_every=1))
 
-    awake = set()
-    for role, what in map(str.split, (tmp_path / "calls").read_text().splitlines()):
+    awake, calls = set(), (tmp_path / "calls").read_text().splitlines()
+    for role, what in map(str.split, calls):
         (awake.add if what == "works" else awake.discard)(role)
         assert len(awake) < 2
+    # Only the rank that shares: before the first validation, three more steps and the last one.
+    assert calls.count("learner sleeps") == 5
     assert [step["reward/mean"] for step in metrics_of(tmp_path / "run")] == [0, 1, 2, 3]
 
 

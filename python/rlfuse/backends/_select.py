@@ -64,7 +64,9 @@ def _check_name(name: str, source: str) -> None:
 def _resolve(request: str, device_type: str) -> tuple[str, Backend]:
     name = request or os.environ.get("RLFUSE_BACKEND") or "auto"
     _check_name(name, "RLFUSE_BACKEND")
-    if name == "auto":
+    # A program on a GPU also calls ops on CPU tensors, such as its rewards.
+    for_gpu = not request and name in ("triton", "cuda")
+    if name == "auto" or (for_gpu and device_type == "cpu" and torch.cuda.is_available()):
         name = _automatic(device_type)
     if name == "reference":
         return name, ReferenceBackend()

@@ -75,9 +75,10 @@ class ModelSection:
         GIVEN,
     )
     dtype: str = key(
-        "float32",
-        "what samplers and learners compute in; the trained weights stay in `float32`",
-        one_of("float32", "bfloat16"),
+        "auto",
+        "what samplers and learners compute in: `auto` is `bfloat16` on a GPU that has it, else "
+        "`float32`. The trained weights stay in `float32`",
+        one_of("auto", "float32", "bfloat16"),
     )
     attention: str = key(
         "auto",
@@ -109,6 +110,10 @@ class ModelSection:
         "keep the learners' weights, gradients and optimizer in CPU memory, not on the GPU",
         free=True,
     )
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha else 2.0
 
     def resolve(self) -> None:
         if not self.lora_targets:

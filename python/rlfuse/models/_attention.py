@@ -120,7 +120,8 @@ class TreeAttention:
             caller = module if sinks is None else WithSinks(module, sinks)
             extra = block.varlen if sinks is None else {**block.varlen, "s_aux": sinks}
             states = (x.transpose(0, 1)[None] for x in (q, k, v))
-            output: Tensor = own(caller, *states, mask, **options, **extra)[0]
+            with _without_cudnn():
+                output: Tensor = own(caller, *states, mask, **options, **extra)[0]
             return output.squeeze(0)[-count:]
 
         return compute, self._blocks.get(window, self._blocks[None])
@@ -177,6 +178,17 @@ class TreeAttention:
             yield Block(
                 slice(branches[0].start, branches[-1].stop), pieces, len(calls) == 1, varlen
             )
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN's attention plans anew for each shape, and hardly two blocks have the same."""
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
 
 
 def _length(branch: Branch) -> int:

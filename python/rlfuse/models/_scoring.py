@@ -130,10 +130,14 @@ def run_indexed(
     loss_mask: Tensor | None,
     groups: Groups | None,
     op: Callable[[IndexedHidden, OutputHead, Tensor], Result],
+    device: torch.device | None = None,
 ) -> Result:
-    """As `run_head`, with no copy of the hidden states for each position."""
+    """As `run_head`, with no copy of the hidden states for each position.
+
+    Given the model's `device`, the batch may be on the host, which saves a sync.
+    """
     lm = causal_lm(model)
-    batch = lay_out(model, input_ids, attention_mask, loss_mask, groups)
+    batch = lay_out(model, input_ids, attention_mask, loss_mask, groups, device)
 
     def head_op(hidden: Tensor, head: OutputHead) -> Result:
         return op(batch.hidden_before_each_token(hidden), head, batch.live)
@@ -148,12 +152,14 @@ def lay_out(
     attention_mask: Tensor | None,
     loss_mask: Tensor | None,
     groups: Groups | None,
+    device: torch.device | None = None,
 ) -> ModelInput:
     """Return the tokens that `model` has to compute."""
     _check_ids(input_ids)
     real = _as_bool("attention_mask", attention_mask, input_ids)
     wanted = _as_bool("loss_mask", loss_mask, input_ids)
-    return arrange(input_ids, real, wanted, groups, groups is not None and can_share(model))
+    share = groups is not None and can_share(model)
+    return arrange(input_ids, real, wanted, groups, share, device or input_ids.device)
 
 
 def _check_ids(input_ids: Tensor) -> None:

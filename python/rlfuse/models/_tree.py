@@ -89,9 +89,17 @@ def computed_tokens(rows: int, longest: int, total: int, unique: int) -> int:
 
 
 def arrange(
-    input_ids: Tensor, real: Tensor, wanted: Tensor, groups: Groups | None, share: bool
+    input_ids: Tensor,
+    real: Tensor,
+    wanted: Tensor,
+    groups: Groups | None,
+    share: bool,
+    device: torch.device,
 ) -> ModelInput:
-    """Keep each row's `real` tokens up to the last that predicts a `wanted` one. One host sync."""
+    """Keep each row's `real` tokens up to the last that predicts a `wanted` one, on `device`.
+
+    That takes one sync, unless the batch is on the host.
+    """
     count, width = input_ids.shape
     position = real.cumsum(1) - 1
     live = wanted & real & (position > 0)
@@ -107,6 +115,7 @@ def arrange(
         groups = groups.to("cpu", non_blocking=groups.device == input_ids.device)
     *host_lengths, live_count = torch.cat([lengths, live.sum()[None]]).tolist()
 
+    previous, live = (x.to(device, non_blocking=True) for x in (previous, live))
     longest = max(*host_lengths, 1)
     auto = isinstance(groups, str) and groups == "auto"
     numbers = None if groups is None or auto else group_numbers(groups, count)
@@ -115,11 +124,12 @@ def arrange(
         order, shared = trie_order(rows, numbers)
         total = sum(host_lengths)
         if computed_tokens(count, longest, total, total - sum(shared)) < count * longest:
-            packed, tree = build_tree(rows, order, shared, input_ids.device)
+            packed, tree = build_tree(rows, order, shared, device)
             source = tree.paths.gather(1, previous)
             return ModelInput(packed.to(input_ids.dtype)[None], source, live, live_count, tree)
-    starts = torch.arange(count, device=input_ids.device)[:, None] * longest
-    return ModelInput(tokens[:, :longest].contiguous(), starts + previous, live, live_count)
+    starts = torch.arange(count, device=device)[:, None] * longest
+    tokens = tokens[:, :longest].contiguous().to(device, non_blocking=True)
+    return ModelInput(tokens, starts + previous, live, live_count)
 
 
 def build_tree(

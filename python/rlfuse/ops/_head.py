@@ -141,7 +141,9 @@ class Head:
             weight.device, self.dtype
         )
 
-        row_bytes = weight.shape[0] * (self.working_dtype.itemsize + (2 if self._mixed else 0))
+        row_bytes = self._padded(weight.shape[0]) * (
+            self.working_dtype.itemsize + (2 if self._mixed else 0)
+        )
         default = _CPU_CHUNK_BYTES if hidden.is_cpu else GPU_CHUNK_ROWS * row_bytes
         self._budget = options.chunk_bytes or default
         self._most_rows = max(1, self._budget // row_bytes)
@@ -298,8 +300,12 @@ class Head:
         """Memory that the chunks share, and that is freed after the last."""
         if name not in self._buffers or self._buffers[name].shape[0] < rows:
             self._buffers.pop(name, None)
-            self._buffers[name] = backends.empty(self.hidden, (rows, width), dtype)
-        return self._buffers[name][:rows]
+            self._buffers[name] = backends.empty(self.hidden, (rows, self._padded(width)), dtype)
+        return self._buffers[name][:rows, :width]
+
+    def _padded(self, width: int) -> int:
+        """Tensor cores are fast only on rows that start at a multiple of 16 bytes."""
+        return width if self.hidden.is_cpu else width + -width % 8
 
     def _round(self, logits: Tensor) -> Tensor:
         if self._options.round_logits and self.dtype != self.working_dtype:

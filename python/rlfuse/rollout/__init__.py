@@ -10,11 +10,13 @@ from rlfuse.rollout._checkpoint import (
     load_tokenizer,
     locate_model,
     model_class,
+    on_device,
     save_model,
     short_rope_length,
     vocabulary_size,
 )
 from rlfuse.rollout._episode import EpisodeWorker, make_interaction
+from rlfuse.rollout._reader import CheckpointReader
 from rlfuse.rollout._records import (
     Completion,
     Group,
@@ -32,6 +34,7 @@ from rlfuse.rollout._records import (
 )
 from rlfuse.rollout._replies import Reply, ReplyParser, find_parser
 from rlfuse.rollout._reward import Reward, make_reward
+from rlfuse.rollout._weights import as_array, buckets, merged
 from rlfuse.rollout._worker import SamplingWorker, SingleTurnWorker, check_engine, make_sampler
 from rlfuse.rollout.environments._agentgym import DIALECTS, task_number
 from rlfuse.rollout.environments._servers import EnvironmentServers

@@ -7,6 +7,7 @@ import copy
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from rlfuse.config import FLASH, ModelSection
 
+_FILE_SIZE = "4GB"  # transformers holds a file in memory as it writes it
 _PROCESSOR_FILES = (
     "chat_template.json",
     "preprocessor_config.json",
@@ -33,18 +35,41 @@ def locate_model(name: str) -> str:
     return name
 
 
+def on_device(config: ModelSection, device: str) -> ModelSection:
+    """Return `config` with the dtype that `auto` stands for on `device`."""
+    if config.dtype != "auto":
+        return config
+    on_gpu = torch.device(device).type == "cuda"
+    half = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    return replace(config, dtype="bfloat16" if half else "float32")
+
+
 def load_model(path: str, device: str, *, dtype: str = "float32", long_rope: bool = False) -> Any:
     """Return the model with dropout off, or the learner would score another policy than sampled.
 
     With `long_rope`, a model with LongRoPE uses its long factors at every length.
     """
+    return prepared(_from_pretrained(path, dtype), long_rope).to(device)
+
+
+def load_skeleton(path: str, dtype: str = "float32") -> Any:
+    """Return the model without its values. Unlike one made from a config, it knows its renaming."""
+    return _from_pretrained(path, dtype, device_map="meta")
+
+
+def _from_pretrained(path: str, dtype: str, **options: Any) -> Any:
     loader = model_class(path)
     with _naming(path):
         # Kernels from the hub depend on the device, so samplers and learners could differ in them.
-        model = loader.from_pretrained(path, dtype=getattr(torch, dtype), use_kernels=False)
+        return loader.from_pretrained(
+            path, dtype=getattr(torch, dtype), use_kernels=False, **options
+        )
+
+
+def prepared(model: Any, long_rope: bool) -> Any:
     if long_rope:
         _use_long_rope(model)
-    return freeze_encoders(model).to(device).eval()
+    return freeze_encoders(model).eval()
 
 
 def model_class(path: str) -> Any:
@@ -112,7 +137,7 @@ def save_model(model: Any, state: dict[str, Tensor], folder: Path) -> None:
         whole = AutoModelForMultimodalLM.from_pretrained(path, dtype=model.dtype, use_kernels=False)
         state = _with_language_model(whole, model, state)
         model, whole.generation_config = whole, generation
-    model.save_pretrained(folder, state_dict=state)
+    model.save_pretrained(folder, state_dict=state, max_shard_size=_FILE_SIZE)
     if kind in MODEL_FOR_MULTIMODAL_LM_MAPPING:
         for name in _PROCESSOR_FILES:  # loading a processor would need torchvision
             with suppress(OSError):

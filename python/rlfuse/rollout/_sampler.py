@@ -6,7 +6,6 @@ checkpoint's top-k, penalties and other defaults.
 
 import inspect
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from rlfuse.models import TreeDecoder
 from rlfuse.ops import token_logprobs
 from rlfuse.rollout._checkpoint import end_token_ids
 from rlfuse.rollout._records import Completion, Prompt, Sampling, Support
+from rlfuse.rollout._weights import Adapters, parameters_of
 
 _SHARED_TOKENS = 64  # a shorter common prefix isn't worth a call of its own
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # vLLM pins an older transformers
@@ -30,8 +30,10 @@ _RANKED = (256, 4096)  # tokens to try for top-p, before all
 
 
 class TransformersSampler:
-    def __init__(self, model: Any, tokenizer: Any, batch_size: int) -> None:
-        self._model = model
+    def __init__(
+        self, model: Any, tokenizer: Any, batch_size: int, adapters: Adapters | None = None
+    ) -> None:
+        self._model, self._adapters = model, adapters
         self._device = model.device
         self.tokenizer = tokenizer
         self._batch_size = batch_size
@@ -53,9 +55,9 @@ class TransformersSampler:
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         self._move(self._device)
         parameters = dict(self._model.named_parameters())
-        if unknown := sorted(weights.keys() - parameters.keys()):
-            raise ValueError(f"the sampler's model has no parameter {unknown[0]}")
-        for name, tensor in as_tensors(weights).items():
+        for name, tensor in parameters_of(weights, self._adapters):
+            if name not in parameters:
+                raise ValueError(f"the sampler's model has no parameter {name}")
             parameters[name].copy_(tensor)
 
     def sleep(self) -> None:
@@ -205,13 +207,6 @@ def _onednn_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Any:
         return nn.functional.linear(x, weight, bias)
     # The public way to oneDNN needs a second copy of the weight, in its own layout.
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-
-def as_tensors(weights: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
-    with warnings.catch_warnings():
-        # Arrays in Ray's store are read-only, and samplers only read them.
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return {name: torch.from_numpy(array) for name, array in weights.items()}
 
 
 def kept_probs(logits: Tensor, sampling: Sampling) -> Tensor:

@@ -9,8 +9,9 @@ import os
 import socket
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -23,19 +24,24 @@ from rlfuse.config import ModelSection, RolloutSection
 from rlfuse.rollout._checkpoint import (
     context_length,
     end_token_ids,
+    load_skeleton,
     load_tokenizer,
-    model_class,
     short_rope_length,
 )
+from rlfuse.rollout._reader import stored_name, tied_names
 from rlfuse.rollout._records import Completion, Prompt, Sampling, Support
-from rlfuse.rollout._sampler import as_tensors, kept_probs
+from rlfuse.rollout._sampler import kept_probs
+from rlfuse.rollout._weights import Adapters, parameters_of
 
 _ROUNDING = 0.15  # of a log-prob from bf16 logits near 30
 _RECORDER = "rlfuse.rollout._vllm_support:SupportRecorder"
 
 
 class VllmSampler:
-    def __init__(self, model: ModelSection, config: RolloutSection, device: str) -> None:
+    def __init__(
+        self, model: ModelSection, config: RolloutSection, device: str, adapters: Adapters | None
+    ) -> None:
+        self._adapters, self._dtype = adapters, getattr(torch, model.dtype)
         self.tokenizer = load_tokenizer(model.path)
         skeleton = load_skeleton(model.path)
         self.end_ids = end_token_ids(skeleton, self.tokenizer)
@@ -76,13 +82,16 @@ class VllmSampler:
         return [[next(in_order) for _ in range(prompt.count)] for prompt in prompts]
 
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        tensors = self._format.convert(as_tensors(weights))
         self._wake("weights")  # the cache's room serves the update's buffers first
-        if self._has_children:
-            with in_shared_memory(tensors) as path:
-                self._llm.collective_rpc("rlfuse_load", args=(path,))
-        else:
-            self._llm.collective_rpc("rlfuse_load", args=(tensors,))
+        self._llm.collective_rpc("rlfuse_begin_load")
+        # A block at a time, as a checkpoint may hold its attention or its MLP as one tensor.
+        parameters = parameters_of(weights, self._adapters)
+        for _, block in groupby(parameters, lambda named: named[0].rsplit(".", 2)[0]):
+            new = {name: tensor.to(self._dtype).cpu() for name, tensor in block}
+            tensors = self._format.convert(new, weights)
+            with in_shared_memory(tensors) if self._has_children else nullcontext(tensors) as given:
+                self._llm.collective_rpc("rlfuse_load", args=(given,))
+        self._llm.collective_rpc("rlfuse_finish_load")
         self._wake("kv_cache")
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept prefixes that it cached with the old weights")
@@ -226,11 +235,6 @@ def _is_our_checkout(entry: str) -> bool:
     return Path(entry, "triton_kernels").is_dir() and Path(entry, "python", "rlfuse").is_dir()
 
 
-def load_skeleton(path: str) -> Any:
-    """Return the model without its values. Unlike one made from a config, it knows its renaming."""
-    return model_class(path).from_pretrained(path, device_map="meta", use_kernels=False)
-
-
 class CheckpointFormat:
     """transformers renames parameters and fuses experts as it loads. This undoes that."""
 
@@ -238,16 +242,20 @@ class CheckpointFormat:
         """`stored` has the names in the model's checkpoint."""
         self._model = model
         self._stored = frozenset(stored)
-        self._embedding, self._head = _tied_names(model)
+        self._embedding, self._head = tied_names(model)
         self.convert(dict(model.named_parameters()))  # so that a mismatch shows before training
 
-    def convert(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def convert(
+        self, parameters: Mapping[str, Tensor], updated: Collection[str] = ()
+    ) -> dict[str, Tensor]:
+        """`updated` names all of an update's parameters, if these are only some."""
         parameters = dict(parameters)
         tensors = {}
-        if self._head and self._embedding in parameters:
-            # A checkpoint may hold a tied head as well, and that copy must not outlive an update.
-            head = parameters.pop(self._head, parameters[self._embedding])
-            tensors = self._renamed({self._head: head})
+        # A checkpoint may hold a tied head as well, and that copy must not outlive an update.
+        if self._head in parameters:
+            tensors = self._renamed({self._head: parameters.pop(self._head)})
+        elif self._embedding in parameters and not any(name == self._head for name in updated):
+            tensors = self._renamed({self._head: parameters[self._embedding]})
         tensors = {name: tensor for name, tensor in tensors.items() if name in self._stored}
         tensors |= self._renamed(parameters)
         if unknown := sorted(tensors.keys() - self._stored):
@@ -258,21 +266,8 @@ class CheckpointFormat:
         return tensors
 
     def _renamed(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
-        prefix = f"{self._model.base_model_prefix}."  # which GPT-2's checkpoints leave out
-        renamed = {}
-        for name, tensor in revert_weight_conversion(self._model, parameters).items():
-            bare = name.removeprefix(prefix)
-            renamed[bare if name not in self._stored and bare in self._stored else name] = tensor
-        return renamed
-
-
-def _tied_names(model: Any) -> tuple[str, str]:
-    """Return the names of the embedding and the head, or empty ones unless the config ties them."""
-    configs = (model.config, model.config.get_text_config())
-    if not any(getattr(config, "tie_word_embeddings", False) for config in configs):
-        return "", ""
-    names = {module: f"{name}.weight" for name, module in model.named_modules()}
-    return names[model.get_input_embeddings()], names[model.get_output_embeddings()]
+        reverted = revert_weight_conversion(self._model, parameters).items()
+        return {stored_name(self._model, name, self._stored): x for name, x in reverted}
 
 
 @contextmanager
@@ -303,18 +298,40 @@ class WorkerExtension:
         self._rlfuse_checkpoint = dict(loader.get_all_weights(self.model_config, model))
         return list(self._rlfuse_checkpoint)
 
+    def rlfuse_begin_load(self: Any) -> None:
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.model_loader.reload import initialize_layerwise_reload
+
+        self._rlfuse_unchanged = dict(self._rlfuse_checkpoint)
+        with set_current_vllm_config(self.vllm_config):
+            initialize_layerwise_reload(self.get_model())
+
     def rlfuse_load(self: Any, tensors: Mapping[str, Tensor] | str) -> None:
-        """Take new tensors, or the path of a file of them, and the rest from the checkpoint.
+        """Take some new tensors, or the path of a file of them."""
+        from vllm.config import set_current_vllm_config
+
+        new = (
+            torch.load(tensors, mmap=True, weights_only=True)
+            if isinstance(tensors, str)
+            else tensors
+        )
+        with set_current_vllm_config(self.vllm_config):
+            self.get_model().load_weights(iter(new.items()))
+        for name in new:
+            del self._rlfuse_unchanged[name]
+
+    def rlfuse_finish_load(self: Any) -> None:
+        """Take the rest from the checkpoint.
 
         vLLM rebuilds a layer from what it is given. Had it new q and v projections alone, the k
         projection that it fuses with them would be uninitialised memory.
         """
         from vllm.config import set_current_vllm_config
+        from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
 
-        if isinstance(tensors, str):
-            tensors = torch.load(tensors, mmap=True, weights_only=True)
+        self.rlfuse_load(dict(self._rlfuse_unchanged))
         with set_current_vllm_config(self.vllm_config):
-            self.reload_weights(weights_iterator=iter((self._rlfuse_checkpoint | tensors).items()))
+            finalize_layerwise_reload(self.get_model(), self.model_config)
             if self.device.type == "cpu":
                 _repack(self.get_model())
 

@@ -7,7 +7,7 @@ from itertools import groupby
 from rlfuse.config import DataSection, ModelSection, RolloutSection
 from rlfuse.data import Task
 from rlfuse.rollout._chat import Prompter
-from rlfuse.rollout._checkpoint import choose_attention, load_model, load_tokenizer
+from rlfuse.rollout._checkpoint import choose_attention, load_model, load_tokenizer, on_device
 from rlfuse.rollout._records import (
     Completion,
     Group,
@@ -22,6 +22,7 @@ from rlfuse.rollout._records import (
 from rlfuse.rollout._replies import Reply, ReplyParser
 from rlfuse.rollout._reward import Reward, Score
 from rlfuse.rollout._sampler import TransformersSampler
+from rlfuse.rollout._weights import Adapters
 
 
 def check_engine(rollout: RolloutSection) -> None:
@@ -31,15 +32,17 @@ def check_engine(rollout: RolloutSection) -> None:
 
 def make_sampler(model: ModelSection, rollout: RolloutSection, *, device: str) -> Sampler:
     check_engine(rollout)
+    model = on_device(model, device)
+    adapters = Adapters(model, device) if model.lora_rank else None
     if rollout.engine == "vllm":
         from rlfuse.rollout._vllm import VllmSampler
 
-        return VllmSampler(model, rollout, device)
+        return VllmSampler(model, rollout, device, adapters)
     lm = load_model(model.path, device, dtype=model.dtype, long_rope=model.long_rope is not False)
     # Its auxiliary loss, which sampling has no use for, fails on a cached step.
     lm.config.get_text_config().output_router_logits = False
     choose_attention(lm, model, device)
-    return TransformersSampler(lm, load_tokenizer(model.path), rollout.batch_size)
+    return TransformersSampler(lm, load_tokenizer(model.path), rollout.batch_size, adapters)
 
 
 class SamplingWorker:

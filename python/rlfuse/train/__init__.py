@@ -1,10 +1,8 @@
 """The Ray trainer. `fit` is `rlfuse train`."""
 
-from importlib.util import find_spec
+from rlfuse.train._job import check_extra
 
-_NEEDED = ("omegaconf", "pydantic", "ray", "rich", "transformers")
-if _missing := [name for name in _NEEDED if find_spec(name) is None]:
-    raise ImportError(f"training needs {', '.join(_missing)}: install rlfuse[train]")
+check_extra("rich", "transformers")  # a learner alone needs no more
 
 from rlfuse.train._checkpoint import read_state, write_state
 from rlfuse.train._cluster import NO_CORES, ray_cluster

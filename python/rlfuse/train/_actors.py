@@ -10,10 +10,12 @@ from operator import methodcaller
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+import ray
 from ray.exceptions import RayError, RayTaskError
 
-from rlfuse.rollout import RolloutWorker, Weights
-from rlfuse.train._cluster import Placement, Placements, ray_cluster, reserve
+from rlfuse.rollout import RolloutWorker, Weights, buckets
+from rlfuse.train._cluster import Placement, Placements, ray_cluster, reserve, unseen_gpu
 from rlfuse.train._job import ActorLostError, Actors, Job, Learner, Update
 from rlfuse.train._remote import (
     START_SECONDS,
@@ -54,6 +56,7 @@ def workers_on_ray(job: Job[Any, Any]) -> Iterator[RolloutWorker[Any, Any]]:
     ):
         with _starting():
             workers.wait_until_started()
+            _warn_of_cpus(job, workers.actors, say)
         yield workers
 
 
@@ -65,21 +68,34 @@ def _start_actors(
     sampling, learning = len(placements.workers), len(placements.learners)
     if job.layout.max_staleness:
         sampling = learning = sampling + learning
-    with closing(WorkerPool(job, placements.workers, sampling, say)) as workers:
-        take_turn = workers.sleep if placements.take_turns else None
-        with closing(LearnerGroup(job, placements.learners, take_turn)) as learners:
-            with _starting():
-                if take_turn:  # the samplers size their caches on empty GPUs
-                    workers.wait_until_started()
-                    workers.sleep()
-                learners.start(learning)
+    with (
+        closing(WorkerPool(job, placements.workers, sampling, say)) as workers,
+        closing(LearnerGroup(job, placements.learners, placements.sharing)) as learners,
+    ):
+        with _starting():
+            if placements.sharing:  # the samplers size their caches on empty GPUs
+                workers.make_room, learners.make_room = learners.sleep, workers.sleep
                 workers.wait_until_started()
-            yield Actors(
-                workers=workers,
-                learner=cast(Learner[Any], learners),
-                on_learners=learners.apply,
-                health=partial(_health, workers, learners),
-            )
+                workers.sleep()
+            learners.start(learning)
+            workers.wait_until_started()
+            _warn_of_cpus(job, [*learners.actors, *workers.actors], say)
+        yield Actors(
+            workers=workers,
+            learner=cast(Learner[Any], learners),
+            on_learners=learners.apply,
+            health=partial(_health, workers, learners),
+        )
+
+
+def _warn_of_cpus(
+    job: Job[Any, Any], actors: Sequence[RemoteActor], say: Callable[[str], None]
+) -> None:
+    if blind := [actor.name for actor in actors if actor.misses_its_gpu()]:
+        say(f"RUNNING ON THE CPU: torch can't see the GPU that Ray has for {', '.join(blind)}")
+    wanted = job.layout.learner_gpus or job.layout.worker_gpus
+    if wanted and all(x.placement.device == "cpu" for x in actors) and (cause := unseen_gpu()):
+        say(f"RUNNING ON THE CPU: this machine has a GPU that torch can't see, as {cause}")
 
 
 def _health(workers: "WorkerPool", learners: "LearnerGroup") -> dict[str, float]:
@@ -116,9 +132,9 @@ class WorkerPool:
         self._weights: Weights = None
         self._asleep = self._closed = False
         self.replaced = 0
-        self.actors = [
-            RemoteActor("Worker", n, placement) for n, placement in enumerate(placements)
-        ]
+        self.make_room: Callable[[], None] = lambda: None  # on GPUs that the learners have too
+        self._new = partial(RemoteActor, "Worker", memory_advice=job.worker_memory_advice)
+        self.actors = [self._new(n, placement) for n, placement in enumerate(placements)]
         self._starting = [actor.start(self._make, peers) for actor in self.actors]
 
     def wait_until_started(self) -> None:
@@ -126,15 +142,22 @@ class WorkerPool:
 
     def rollout(self, requests: Sequence[Any]) -> list[Any]:
         if self._asleep:
-            self.load_weights(self._weights)
+            self._send_weights()
         size = max(math.ceil(len(requests) / len(self.actors)), 1)
         shares = [requests[start : start + size] for start in range(0, len(requests), size)]
         results = self._each(_rollout, {n: (share,) for n, share in enumerate(shares)})
         return [result for n in range(len(shares)) for result in results[n]]
 
     def load_weights(self, weights: Weights) -> None:
-        self._weights, self._asleep = weights, False
-        self._each(_load_weights, dict.fromkeys(range(len(self.actors)), (weights,)))
+        """Workers that are asleep get them when there is work, as a checkpoint may come first."""
+        self._weights = weights
+        if not self._asleep:
+            self._send_weights()
+
+    def _send_weights(self) -> None:
+        self.make_room()
+        self._asleep = False
+        self._each(_load_weights, dict.fromkeys(range(len(self.actors)), (self._weights,)))
 
     def sleep(self) -> None:
         if not (self._asleep or self._closed):
@@ -184,7 +207,7 @@ class WorkerPool:
     def _replace(self, number: int) -> None:
         old = self.actors[number]
         old.kill()
-        new = self.actors[number] = RemoteActor("Worker", number, old.placement)
+        new = self.actors[number] = self._new(number, old.placement)
         self.replaced += 1
         finish([new.start(self._make, self._peers)], max(self._config.timeout, START_SECONDS))
         if self._weights is not None:
@@ -200,22 +223,19 @@ def _load_weights(worker: RolloutWorker[Any, Any], weights: Weights) -> None:
 
 
 class LearnerGroup:
-    """The ranks of a learner as one. Any call raises `ActorLostError` if a rank is lost.
-
-    `take_turn` is given where the samplers share the learners' GPUs, and puts them to sleep.
-    """
+    """The ranks of a learner as one. Any call raises `ActorLostError` if a rank is lost."""
 
     def __init__(
-        self,
-        job: Job[Any, Any],
-        placements: Sequence[Placement],
-        take_turn: Callable[[], None] | None,
+        self, job: Job[Any, Any], placements: Sequence[Placement], sharing: Sequence[int]
     ) -> None:
         self._make, self._timeout = job.make_learner, job.config.train.timeout
-        self._take_turn = take_turn
-        self._usable = True
+        self._sharing, self._sharded_weights = sharing, job.sharded_weights
+        self._usable, self._asleep = True, False
+        self._buckets: list[list[str]] = []
+        self.make_room: Callable[[], None] = lambda: None  # on GPUs that the workers have too
         self.actors = [
-            RemoteActor("Learner", rank, placement) for rank, placement in enumerate(placements)
+            RemoteActor("Learner", rank, placement, job.learner_memory_advice)
+            for rank, placement in enumerate(placements)
         ]
 
     def start(self, peers: int) -> None:
@@ -231,34 +251,43 @@ class LearnerGroup:
         finish([actor.start(self._make, peers, group) for actor, group in pairs], patience)
 
     def update(self, experience: Sequence[Any]) -> Update:
-        # `weights` comes next, so the learners stay awake.
-        update: Update = fetch(self._call(_update, experience), self._timeout)
+        update: Update = fetch(self._call(_update, experience)[0], self._timeout)
         return update
 
     def weights(self) -> Weights:
-        """Return a reference, so that the weights never pass through the driver."""
-        return self.apply(methodcaller("weights"))
+        """Return references, so that the weights never pass through the driver."""
+        if not self._sharded_weights:
+            return self.apply(methodcaller("weights"))
+        if not self._buckets:
+            self._buckets = fetch(self._call(_bucket_names)[0], self._timeout)
+        parts = [[call.result for call in self._call(_bucket, names)] for names in self._buckets]
+        return StoredWeights(self._buckets, parts)
 
     def save(self, folder: Path) -> None:
         self.apply(methodcaller("save", folder))
 
     def apply(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function(learner, *args)` on each rank, for a reference to the first's result."""
-        result = self._call(function, *args).result
-        if self._take_turn:
-            self._call(methodcaller("sleep"))
-        return result
+        return self._call(function, *args)[0].result
+
+    def sleep(self) -> None:
+        if not self._asleep:
+            sharing = [self.actors[rank] for rank in self._sharing]
+            self._finish([actor.call(methodcaller("sleep")) for actor in sharing])
+            self._asleep = True
 
     def close(self) -> None:
         for actor in self.actors:
             actor.kill()
 
-    def _call(self, function: Callable[..., Any], *args: Any) -> RemoteCall:
+    def _call(self, function: Callable[..., Any], *args: Any) -> list[RemoteCall]:
         if not self._usable:
             raise ActorLostError("the learners didn't finish their last call")
-        if self._take_turn:
-            self._take_turn()
-        calls = [actor.call(function, *args) for actor in self.actors]
+        self.make_room()
+        self._asleep = False
+        return self._finish([actor.call(function, *args) for actor in self.actors])
+
+    def _finish(self, calls: list[RemoteCall]) -> list[RemoteCall]:
         try:
             finish(calls, self._timeout)
         except Exception as error:
@@ -270,8 +299,38 @@ class LearnerGroup:
                 is_lost = isinstance(error, ActorLostError)
                 self._usable = not is_lost and have_ended(calls, _CLOSE_SECONDS)
             raise
-        return calls[0]
+        return calls
 
 
 def _update(learner: Learner[Any], experience: Sequence[Any]) -> Update:
     return learner.update(experience)
+
+
+def _bucket_names(learner: Learner[Any]) -> list[list[str]]:
+    return [list(bucket) for bucket in buckets(learner.weights().tensors.items())]
+
+
+def _bucket(learner: Learner[Any], names: Sequence[str]) -> dict[str, np.ndarray]:
+    weights = learner.weights()
+    return {name: weights[name] for name in names}
+
+
+class StoredWeights(Mapping[str, np.ndarray]):
+    """Weights in Ray's store, as each rank's rows of each bucket. Read them in their order."""
+
+    def __init__(self, names: Sequence[Sequence[str]], parts: Sequence[list[Any]]) -> None:
+        self._numbers = {name: number for number, bucket in enumerate(names) for name in bucket}
+        self._parts = parts
+        self._fetched: dict[int, list[dict[str, np.ndarray]]] = {}
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if (number := self._numbers[name]) not in self._fetched:
+            self._fetched = {number: ray.get(self._parts[number])}
+        rows = [part[name] for part in self._fetched[number]]
+        return np.concatenate(rows) if len(rows) > 1 else rows[0]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._numbers)
+
+    def __len__(self) -> int:
+        return len(self._numbers)

@@ -27,6 +27,7 @@ from rlfuse.train._batches import Batch, MicroBatch, mini_batches
 from rlfuse.train._job import State
 from rlfuse.train._networks import LossTerms, Network, PolicyNetwork, PolicyScores
 from rlfuse.train._ranks import Ranks
+from rlfuse.train._shards import Shards
 from rlfuse.train._teacher import DIVERGENCE, Divergence, Teacher
 
 OBJECTIVE_METRICS = "objective/"
@@ -314,7 +315,7 @@ class AnchoredSoftmax:
     def state_dict(self) -> State:
         state: State = {"anchor_updates": self._anchor_updates}
         if self._anchor:
-            weights = self._ranks.gather(self._anchor.weights.items(), copy=True)
+            weights = Shards(self._anchor.weights)
             state["anchor"] = {"weights": weights, "window": list(self._anchor.window)}
         return state
 

@@ -160,21 +160,24 @@ class MicroBatch:
         starts, lengths = torch.tensor([(row.start, row.length) for row in rows] or [(0, 0)]).T
         columns = torch.arange(max(int(lengths.max()), 2))
         self._real = columns < lengths[:, None]
-        self._places = (starts[:, None] + columns)[self._real]
+        self.places = (starts[:, None] + columns)[self._real]
         self._device, self._rows, self._support = device, rows, batch.support
-        self.input_ids = self.take(batch.tokens)
-        self.loss_mask, self._live = self.take(batch.live), batch.live
+        self._tokens, self._live = batch.tokens, batch.live
+        self.input_ids, self.loss_mask = self.take(batch.tokens), self.take(batch.live)
 
     def take(self, flat: Tensor) -> Tensor:
         """`[N]` to `[rows, T]`."""
+        return self._upload(self._padded(flat))
+
+    def _padded(self, flat: Tensor) -> Tensor:
         padded = flat.new_zeros(self._real.shape)
-        padded[self._real] = flat[self._places]
-        return padded.to(self._device)
+        padded[self._real] = flat[self.places]
+        return padded
 
     def take_live(self, flat: Tensor) -> Tensor:
         """`[N]` to the live tokens' values, row after row. A blank has a single 0."""
-        values = flat[self._places[self._live[self._places]]]
-        return (values if len(values) else flat.new_zeros(1)).to(self._device)
+        values = flat[self.places[self._live[self.places]]]
+        return self._upload(values if len(values) else flat.new_zeros(1))
 
     def support(self) -> tuple[Tensor, Tensor] | None:
         """Return the ids that the sampler kept, and offsets over the `rows * T` positions."""
@@ -183,16 +186,21 @@ class MicroBatch:
         ids, offsets = self._support
         own = [ids[offsets[row.start] : offsets[row.start + row.length]] for row in self._rows]
         sizes = self.take(offsets[1:]) - self.take(offsets[:-1])
-        return torch.cat([ids[:0], *own]).to(self._device), _offsets(sizes)
+        return self._upload(torch.cat([ids[:0], *own])), _offsets(sizes)
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._device, non_blocking=True)
 
     def through(
         self, model: nn.Module, op: Callable[[IndexedHidden, OutputHead, Tensor], Result]
     ) -> Result:
         """Return `op(hidden states, head, loss mask)` from inside the model's forward."""
-        return run_indexed(model, self.input_ids, None, self.loss_mask, "auto", op)
+        tokens, live = self._padded(self._tokens), self._padded(self._live)
+        return run_indexed(model, tokens, None, live, "auto", op, self._device)
 
-    def put(self, flat: Tensor, padded: Tensor) -> None:
-        flat[self._places] = padded.detach().cpu()[self._real]
+    def real(self, padded: Tensor) -> Tensor:
+        """`[rows, T]` to the values of `places`, still on the device."""
+        return padded.detach().flatten()[self._upload(self._real.flatten().nonzero()[:, 0])]
 
 
 def micro_batch_rows(

@@ -1,17 +1,19 @@
 """Checkpoints: when a run saves its state, the file that holds it, and how the run goes on from it.
 
-The file is versioned, replaced atomically, and free of arbitrary objects.
+The file is versioned, replaced atomically, and free of arbitrary objects. A model's tensors lie in
+a folder that the file names, and which is whole before the file is.
 """
 
 import json
 import os
 import pickle
 import re
+import shutil
 import uuid
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -20,8 +22,10 @@ import torch
 import torch.distributed as dist
 
 from rlfuse.train._job import AttemptSummary, Learner, Plan, State, Step, Summary, Update
+from rlfuse.train._shards import check_files, with_stored_tensors, write_shards
 
-FORMAT_VERSION = 1
+_WHOLE, _WITH_SHARDS = 1, 2  # format versions
+_SHARDS = "shards"
 PARTIAL = ".partial"
 _EARLIER = re.compile(r"checkpoint-([0-9]+)\.pt")
 
@@ -92,12 +96,17 @@ class Checkpoints:
         for name in ("baseline", "unvalidated"):
             if record := getattr(progress, name):
                 state[name] = json.dumps(asdict(record), default=float)
+        # The name is new each time, as a killed run's writers may still be at work.
+        shards = self._path.parent / _SHARDS / f"{progress.step}-{uuid.uuid4().hex[:8]}"
         try:
             for log in self._path.parent.glob("*.jsonl"):  # a log must reach as far as this
                 flush(log)
             # The driver renames, as it alone holds the folder's lock.
             with replacing(self._path) as partial:
-                self._on_learners(_dump, partial, state)
+                shards.mkdir(parents=True)
+                self._on_learners(_dump, partial, shards, state)
+                flush(shards)
+                flush(shards.parent)
                 self._set_aside()
             self._step = progress.step
             self._on_saved()
@@ -135,6 +144,24 @@ class Checkpoints:
         recent = [step for step in reversed(files) if step < self._step][: self._keep - 1]
         for step in files.keys() - {*recent, self._sound}:
             files[step].unlink(missing_ok=True)
+        _remove_unused_shards(self._path)
+
+
+def _remove_unused_shards(newest: Path) -> None:
+    files = [*earlier_checkpoints(newest).values(), *[newest] * newest.exists()]
+    try:
+        used = {_shards_of(file, peek_state(file)) for file in files}
+    except ValueError:  # any of them may be that file's
+        return
+    for folder in (newest.parent / _SHARDS).glob("*-*"):
+        if folder not in used:
+            shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):  # unless it is empty
+        (newest.parent / _SHARDS).rmdir()
+
+
+def _shards_of(path: Path, state: State) -> Path:
+    return path.parent / _SHARDS / str(state.get(_SHARDS, {}).get("folder", ""))
 
 
 def _summary(plain: dict[str, Any]) -> Summary:
@@ -142,14 +169,26 @@ def _summary(plain: dict[str, Any]) -> Summary:
     return Summary(metrics=plain["metrics"], attempts=attempts)
 
 
-def _dump(learner: Learner[Any], path: Path, state: State) -> None:
-    state = {**state, "learner": learner.state_dict()}
+def _dump(learner: Learner[Any], path: Path, shards: Path, state: State) -> None:
+    own, checksums = write_shards(learner.state_dict(), shards)
+    state = {**state, "learner": own}
+    if checksums:
+        state[_SHARDS] = {"folder": shards.name, "checksums": checksums}
     if not dist.is_initialized() or dist.get_rank() == 0:
-        _dump_state(path, state)
+        _dump_state(path, state, _WITH_SHARDS if checksums else _WHOLE)
 
 
 def _load(learner: Learner[Any], path: Path) -> None:
-    learner.load_state_dict(peek_state(path)["learner"])
+    state = peek_state(path)
+    learner.load_state_dict(with_stored_tensors(state["learner"], _shards_of(path, state)))
+
+
+def verified_step(path: Path) -> int:
+    """Return a checkpoint's step, once all of its bytes have been checked."""
+    state = read_state(path)
+    if _SHARDS in state:
+        check_files(_shards_of(path, state), state[_SHARDS]["checksums"])
+    return int(state["step"])
 
 
 @contextmanager
@@ -177,14 +216,14 @@ def flush(path: Path) -> None:
 
 def write_state(path: str | os.PathLike[str], state: State) -> None:
     with replacing(Path(path)) as partial:
-        _dump_state(partial, state)
+        _dump_state(partial, state, _WHOLE)
 
 
-def _dump_state(path: Path, state: State) -> None:
+def _dump_state(path: Path, state: State, version: int) -> None:
     """Write in place, for a caller that is `replacing` a file."""
     with path.open("wb") as file:
         try:
-            torch.save({"format_version": FORMAT_VERSION, "state": state}, file)
+            torch.save({"format_version": version, "state": state}, file)
         except RuntimeError as error:  # torch trips over a failed write as it closes the archive
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
         file.flush()
@@ -216,13 +255,14 @@ def peek_state(path: str | os.PathLike[str]) -> State:
         raise ValueError(f"{path} is damaged, or isn't an rlfuse checkpoint") from error
     if not isinstance(content, dict) or content.keys() != {"format_version", "state"}:
         raise ValueError(f"{path} isn't an rlfuse checkpoint")
-    check_version(path, content["format_version"], FORMAT_VERSION)
+    check_version(path, content["format_version"], _WITH_SHARDS)
     state: State = content["state"]
     return state
 
 
 def check_version(path: str | os.PathLike[str], found: object, known: int) -> None:
-    if found != known:
+    if found not in range(1, known + 1):
         raise ValueError(
-            f"{path} has format version {found}, but this rlfuse reads {known}: upgrade rlfuse"
+            f"{path} has format version {found}, but this rlfuse reads up to {known}: "
+            "upgrade rlfuse"
         )

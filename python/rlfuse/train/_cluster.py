@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -18,6 +19,7 @@ from rlfuse.train._placement import Location, Node, arrange
 # Ray options that reserve no core. An actor that asks for nothing at all goes to a random node,
 # whatever its soft affinity or spreading says, so it asks for a byte.
 NO_CORES = {"num_cpus": 0, "memory": 1}
+_DEVICES = Path("/dev")
 _SETTLE_SECONDS = 3.0  # Ray reports a job's GPUs as free a moment after it ends
 _RESERVE_SECONDS = 120.0  # with the start of a Python process on each node
 
@@ -91,7 +93,7 @@ class Placement:
 class Placements:
     learners: list[Placement]
     workers: list[Placement]
-    take_turns: bool  # they share GPUs, so each side sleeps while the other works
+    sharing: Sequence[int] = ()  # the ranks whose GPU a worker has too; the sides take turns
 
 
 @contextmanager
@@ -114,8 +116,19 @@ def reserve(layout: ActorLayout) -> Iterator[Placements]:
         yield Placements(
             learners=placements(arrangement.learners),
             workers=placements(arrangement.workers),
-            take_turns=arrangement.take_turns,
+            sharing=arrangement.sharing,
         )
+
+
+def unseen_gpu() -> str | None:
+    """Say why torch has no GPU, where this machine has one and the user hasn't hidden it."""
+    files = [*_DEVICES.glob("nvidia[0-9]*"), *_DEVICES.glob("kfd")]
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or not files or torch.cuda.is_available():
+        return None
+    if toolkit := torch.version.cuda or torch.version.hip:
+        return f"the driver may be too old for torch {torch.__version__}, built for {toolkit}"
+    return f"torch {torch.__version__} is a build for CPUs"
 
 
 def survey(layout: ActorLayout) -> dict[str, Node]:

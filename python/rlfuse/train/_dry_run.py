@@ -6,7 +6,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import groupby
 from typing import Any
 
@@ -69,7 +69,7 @@ def _placement(layout: ActorLayout, arrangement: Arrangement) -> Iterator[str]:
             actors.setdefault(node, []).append(_actors(role, list(group)))
     for text, alike in groupby(sorted(actors), lambda node: "; ".join(actors[node])):
         yield f"  {_numbered('node', list(alike))}: {text}"
-    if arrangement.take_turns:
+    if arrangement.sharing:
         yield "  Workers and learners share GPUs and take turns: one side sleeps in host memory."
     elif layout.max_staleness:
         yield "  Workers sample while the learners learn."
@@ -88,7 +88,11 @@ def _actors(role: str, locations: Sequence[Location]) -> str:
 def _memory(
     config: LanguageConfig, arrangement: Arrangement, capacity: float | None
 ) -> Iterator[str]:
-    sizes, on_gpu = estimate(config), bool(arrangement.learners[0].gpus)
+    on_gpu = bool(arrangement.learners[0].gpus)
+    if config.model.dtype == "auto":  # the GPUs that are planned for need not be here
+        dtype = "bfloat16" if on_gpu else "float32"
+        config = replace(config, model=replace(config.model, dtype=dtype))
+    sizes = estimate(config)
     yield (
         f"Estimated memory for {sizes.parameters:,} parameters ({sizes.trained:,} trained) in "
         f"{config.model.dtype}, and rows of {sizes.row_tokens:,} tokens"
@@ -104,11 +108,10 @@ def _memory(
     yield from _table(f"{worker} {config.rollout.engine} worker", sampler)
 
     host = {
-        "a learner as it loads": sizes.whole_model,
-        "weights in the first learner": sizes.handed_over,
+        "a learner as it loads": sizes.loaded,
         "weights in a node's Ray store": sizes.handed_over,
     }
-    if arrangement.take_turns:
+    if arrangement.sharing:
         host["a sleeping learner"] = 0 if offloaded else sum(state.values()) - sizes.state.gradients
         host["a sleeping worker"] = sizes.sampler_weights * config.rollout.tensor_parallel_size
     yield from _table("Host memory, at different times", host, total=False)

@@ -24,7 +24,7 @@ from rlfuse.config import (
     read_settings,
 )
 from rlfuse.rollout import RolloutWorker
-from rlfuse.train._job import AttemptSummary, Job, Summary, build_job, for_json
+from rlfuse.train._job import AttemptSummary, Job, Summary, build_job, check_extra, for_json
 from rlfuse.train._reports._display import Display, is_language, score
 from rlfuse.train._run_folder import read_facts
 
@@ -46,6 +46,7 @@ class Evaluation:
 
 
 def run_eval(target: str, words: Sequence[str]) -> None:
+    check_extra()
     config, options = read_eval(target, words)
     job = build_job(config)
     job.check()

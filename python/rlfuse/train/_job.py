@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Generic, Protocol, TypeVar
@@ -12,7 +13,7 @@ from rlfuse.config import Config
 from rlfuse.rollout import RolloutWorker, Weights
 
 State = dict[str, Any]
-"""Nested dicts and lists of CPU tensors, numbers, text and None: no other objects."""
+"""Nested dicts and lists of CPU tensors, numbers, text and None, or `Shards`."""
 
 BY_SOURCE = "reward/source/"  # begins the name of one data source's mean reward
 
@@ -129,13 +130,13 @@ class Learner(Protocol[_Experience]):
         """Return what a rollout worker's `load_weights` takes."""
 
     def sleep(self) -> None:
-        """Leave the GPU's memory to the samplers until the next call."""
+        """Leave the samplers as much of the GPU's memory as they need, until the next call."""
 
     def state_dict(self) -> State:
-        """Return all that later updates depend on, whole: any number of ranks can load it."""
+        """Return all that later updates depend on. It may change with the next one."""
 
     def load_state_dict(self, state: State) -> None:
-        """Go on from such a state."""
+        """Go on from such a state, which any number of ranks may have saved."""
 
     def save(self, folder: Path) -> None:
         """Write the policy for use outside the trainer, and as a `model.path`."""
@@ -185,6 +186,11 @@ class Job(Generic[_Request, _Result]):
     make_worker: Callable[..., RolloutWorker[_Request, _Result]]
     make_learner: Callable[..., Learner[_Result]]
     layout: ActorLayout
+    # What to change when a worker, or a learner, runs out of memory.
+    worker_memory_advice: str = "Make the job smaller"
+    learner_memory_advice: str = "Make the job smaller"
+    # `Learner.weights` is a mapping, of which each rank has its own rows of every array.
+    sharded_weights: bool = False
     objects: tuple[str, ...] = ()  # what Python gave in place of keys: "train_data", "agent"
     # Raises if this machine lacks what the job needs. A dry run doesn't ask.
     check: Callable[[], None] = lambda: None
@@ -208,6 +214,13 @@ class ActorLostError(RuntimeError):
 
     def after(self, restarts: int) -> ChildProcessError:
         return ChildProcessError(f"{self}, and train.max_restarts={restarts} is used up")
+
+
+def check_extra(*packages: str) -> None:
+    """By default, for all that a run needs."""
+    needed = packages or ("omegaconf", "pydantic", "ray")
+    if missing := [name for name in needed if find_spec(name) is None]:
+        raise ImportError(f"training needs {', '.join(missing)}: install rlfuse[train]")
 
 
 def build_job(config: Config, **objects: Any) -> Job[Any, Any]:

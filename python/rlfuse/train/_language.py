@@ -61,6 +61,15 @@ _LONG_ROPE = (
     "Sequences may pass the model's original_max_position_embeddings, so all of them get "
     "LongRoPE's long factors (model.long_rope)"
 )
+_WORKER_MEMORY = {
+    "transformers": "Lower rollout.batch_size",
+    "vllm": "Lower rollout.gpu_memory_utilization or rollout.batch_size, or raise "
+    "rollout.tensor_parallel_size",
+}
+_LEARNER_MEMORY = (
+    "Lower train.micro_batch_tokens, set model.gradient_checkpointing or model.offload, or raise "
+    "train.learners"
+)
 WorkerFactory = Callable[[Sampler], RolloutWorker[Request, Group]]
 
 
@@ -340,6 +349,9 @@ def language_job(
             placement=rollout.placement,
             stack_workers=rollout.engine != "vllm",  # it sizes its cache by the GPU's free memory
         ),
+        worker_memory_advice=_WORKER_MEMORY[rollout.engine],
+        learner_memory_advice=_LEARNER_MEMORY,
+        sharded_weights=True,
         check=partial(check_engine, rollout),
     )
 

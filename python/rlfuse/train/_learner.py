@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage
 from rlfuse import active_backend, ops
 from rlfuse.config import STALE_IMPORTANCE_CAP, AlgorithmSection, LanguageConfig
 from rlfuse.models import Snapshot
-from rlfuse.rollout import Group, Weights
+from rlfuse.rollout import Group, Weights, on_device
 from rlfuse.train._algorithms import OBJECTIVE_METRICS, StepData, make_algorithm
 from rlfuse.train._batches import Batch, make_batch, mini_batches
 from rlfuse.train._checkpoint import check_version
@@ -28,10 +28,13 @@ from rlfuse.train._teacher import DIVERGENCE
 
 STATE_VERSION = 1
 _FAR_BEYOND_ROUNDING = 0.1  # of a log-prob
+# Of a GPU: for a sampler that names no share, as its cache grows, and for what none accounts for.
+_SAMPLERS_SHARE, _SPARE_SHARE = 0.7, 0.1
 
 
 class PolicyLearner:
     def __init__(self, config: LanguageConfig, *, device: str) -> None:
+        config = replace(config, model=on_device(config.model, device))
         self._config, self._keys = config, config.algorithm
         self._ranks, self._offload = Ranks(device), HostOffload()
         self._seed, self._steps = config.run.seed, 0
@@ -149,10 +152,16 @@ class PolicyLearner:
 
     def weights(self) -> Weights:
         self._offload.restore()
-        return {name: weight.numpy() for name, weight in self._policy.changed_weights().items()}
+        return self._policy.changed_weights()
 
     def sleep(self) -> None:
-        if self._ranks.device.type == "cuda":
+        if self._ranks.device.type != "cuda":
+            return
+        self._policy.optimizer.drop_gradients()
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        share = self._config.rollout.gpu_memory_utilization or _SAMPLERS_SHARE
+        if free < (share + _SPARE_SHARE) * total:
             self._offload.move_out(part for part in self._release() if part.is_cuda)
             torch.cuda.empty_cache()
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from rlfuse.config import ALL_LINEAR, ModelSection
+from rlfuse.rollout import merged
 
 _ADAPTER = "default"
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
@@ -63,22 +64,24 @@ def _takes_adapter(lm: Any, name: str) -> bool:
     return "Router" not in type(lm.get_submodule(name)).__name__
 
 
-def merged_weights(lm: Any, whole: Gather) -> Iterator[tuple[str, Tensor]]:
+def _merged_weights(lm: Any, whole: Gather) -> Iterator[tuple[str, Tensor]]:
     """Yield each adapted layer's weight with its adapter added."""
     for name, layer in _adapted(lm).items():
-        change = whole(layer.lora_B[_ADAPTER].weight) @ whole(layer.lora_A[_ADAPTER].weight)
-        change = change.T if layer.fan_in_fan_out else change
-        weight = whole(layer.base_layer.weight)
-        yield name, weight.add(change, alpha=layer.scaling[_ADAPTER]).contiguous()
+        parts = (
+            whole(x.weight)
+            for x in (layer.base_layer, layer.lora_A[_ADAPTER], layer.lora_B[_ADAPTER])
+        )
+        weight, a, b = parts
+        yield name, merged(weight, a, b, layer.scaling[_ADAPTER], layer.base_layer)
 
 
 def plain_state(lm: Any, whole: Gather) -> Iterator[tuple[str, Tensor]]:
     """Yield the state of the model with any adapters merged. Tied weights come once."""
-    yield from merged_weights(lm, whole)
-    merged, once = _adapted(lm), dict([*lm.named_parameters(), *lm.named_buffers()])
+    yield from _merged_weights(lm, whole)
+    adapted, once = _adapted(lm), dict([*lm.named_parameters(), *lm.named_buffers()])
     for name in lm.state_dict():
         plain = name.replace(".base_layer.", ".")
-        if name in once and plain not in merged and ".lora_" not in name:
+        if name in once and plain not in adapted and ".lora_" not in name:
             yield plain, once[name]
 
 

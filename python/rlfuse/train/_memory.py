@@ -11,7 +11,7 @@ from rlfuse.config import LanguageConfig
 from rlfuse.models import layers
 from rlfuse.ops import GPU_CHUNK_ROWS
 from rlfuse.rollout import freeze_encoders, locate_model, model_class
-from rlfuse.train._lora import add_adapters, merged_weights
+from rlfuse.train._lora import add_adapters
 
 _FP32 = 4
 _PROMPT_TOKENS = 512  # assumed without `data.max_prompt_length`
@@ -43,17 +43,16 @@ class Estimate:
     sampler_weights: int
     cache_per_row: int
     sampled_rows: int  # at once, by one worker
-    whole_model: int  # in fp32, as each learner loads it
+    loaded: int  # by a learner: at most this much passes through its host memory
     handed_over: int  # to the samplers, at each step
 
 
 def estimate(config: LanguageConfig) -> Estimate:
     lm = _without_weights(config.model.path)
     with torch.device("meta"):
-        parameters, changed = _count(lm), _count(lm, trained=True)
+        parameters = _count(lm)
         if config.model.lora_rank:
             add_adapters(lm, config.model)
-            changed = sum(weight.numel() for _, weight in merged_weights(lm, lambda whole: whole))
     shape = _Shape.of(lm)
     size, parts = getattr(torch, config.model.dtype).itemsize, config.rollout.tensor_parallel_size
     if shape.heads % parts:
@@ -72,8 +71,8 @@ def estimate(config: LanguageConfig) -> Estimate:
         sampler_weights=parameters * size // parts,
         cache_per_row=row_tokens * shape.layers * 2 * cached_heads * shape.head_width * size,
         sampled_rows=_sampled_rows(config),
-        whole_model=parameters * _FP32,
-        handed_over=changed * _FP32,
+        loaded=_FP32 * _count(lm, shards=config.train.learners),
+        handed_over=_count(lm, trained=True) * (_FP32 if config.model.lora_rank else size),
     )
 
 

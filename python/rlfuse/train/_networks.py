@@ -14,12 +14,13 @@ from rlfuse import models, ops
 from rlfuse.config import LanguageConfig
 from rlfuse.models import OutputHead, checkpoint_layers, layers
 from rlfuse.ops import CustomObjective, IndexedHidden, Objective
-from rlfuse.rollout import choose_attention, load_model, load_tokenizer, save_model
+from rlfuse.rollout import choose_attention, load_tokenizer, save_model
 from rlfuse.train._batches import Batch, MicroBatch, micro_batch_rows
 from rlfuse.train._job import State
-from rlfuse.train._lora import add_adapters, merged_weights, plain_state
+from rlfuse.train._lora import add_adapters, plain_state
 from rlfuse.train._optimizer import Optimizer
-from rlfuse.train._ranks import Ranks
+from rlfuse.train._ranks import OwnRows, Ranks
+from rlfuse.train._shards import Shards
 from rlfuse.train._teacher import DIVERGENCE, Divergence
 
 
@@ -115,16 +116,15 @@ class Network:
         """`wrap` makes the module to train out of the causal model at `model.path`."""
         self._config, self._ranks = config.train, ranks
         # In fp32 whatever `model.dtype` is: in bf16 a step at a small learning rate rounds away.
-        lm = load_model(config.model.path, "cpu", long_rope=config.model.long_rope is not False)
-        choose_attention(lm, config.model, str(ranks.device))
-        if config.model.lora_rank:
-            add_adapters(lm, config.model)
-        if config.model.gradient_checkpointing:
-            checkpoint_layers(lm)
-        self.packs_trees = models.sharing_obstacle(lm, lm) is None
-        self.model: Any = wrap(lm) if wrap else lm
-
-        sharded = ranks.place(self.model, layers(lm), config.model)
+        with ranks.loading(config.model.path, "float32", config.model.long_rope is not False) as lm:
+            choose_attention(lm, config.model, str(ranks.device))
+            if config.model.lora_rank:
+                add_adapters(lm, config.model)
+            if config.model.gradient_checkpointing:
+                checkpoint_layers(lm)
+            self.packs_trees = models.sharing_obstacle(lm, lm) is None
+            self.model: Any = wrap(lm) if wrap else lm
+            sharded = ranks.place(self.model, layers(lm), config.model)
         # FSDP2 casts as it gathers. Autocast would keep a whole cast copy until the backward pass.
         self._autocast = config.model.dtype != "float32" and not sharded
         self._trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
@@ -136,15 +136,19 @@ class Network:
         limits = self._config.micro_batch_tokens, self._config.micro_batch_rows
         flat = torch.zeros(results, len(batch.tokens))
         shares = micro_batch_rows(batch, ranks.size, *limits, as_trees=self.packs_trees)
+        places, values = [], []
         for rows in shares[ranks.rank]:
             micro = MicroBatch(batch, rows, ranks.device)
             with torch.autocast(ranks.device.type, torch.bfloat16, enabled=self._autocast):
                 loss, outputs = one_pass(micro)
             if loss is not None:
                 torch.autograd.backward(loss * ranks.size)  # FSDP2 averages over ranks
-            for whole, part in zip(flat, outputs, strict=True):
-                micro.put(whole, part)
-        return ranks.sum(flat) if batch.rows and results else flat
+            places.append(micro.places)
+            values.append(torch.stack([micro.real(part) for part in outputs]))
+        if not places:
+            return flat
+        flat[:, torch.cat(places)] = torch.cat(values, 1).to(flat)  # one wait for all of them
+        return ranks.sum(flat)
 
     def release(self) -> Iterator[Tensor]:
         """Drop what can be made again, and yield all else that takes memory."""
@@ -153,10 +157,7 @@ class Network:
         yield from self.optimizer.tensors()
 
     def state_dict(self) -> State:
-        return {
-            "model": self._ranks.gather(self._trained.items(), copy=True),
-            "optimizer": self.optimizer.state_dict(),
-        }
+        return {"model": Shards(self._trained), "optimizer": self.optimizer.state_dict()}
 
     def load_state_dict(self, state: State) -> None:
         frozen = dict(self.model.named_parameters()).keys() - self._trained.keys()
@@ -178,7 +179,10 @@ class PolicyNetwork(Network):
         self._tokenizer = load_tokenizer(config.model.path)
         self._temperature = config.rollout.temperature
         self._sample_below = config.train.sample_below
-        self._adapted = config.model.lora_rank > 0
+        # Adapters are small, and the samplers merge them in fp32 before they round.
+        self._sent_dtype = getattr(
+            torch, "float32" if config.model.lora_rank else config.model.dtype
+        )
         super().__init__(config, ranks, config.train.lr)
 
     @torch.no_grad()
@@ -251,14 +255,13 @@ class PolicyNetwork(Network):
         own = {"temperature": self._temperature, "sample_below": below, "support": micro.support()}
         return head.options | own
 
-    def changed_weights(self) -> dict[str, Tensor]:
-        """Return on rank 0 all that training changes, as the plain model's parameters."""
-        if self._adapted:
-            return self._ranks.gather(merged_weights(self.model, self._ranks.whole), copy=False)
-        return self._ranks.gather(self._trained.items(), copy=False)
+    def changed_weights(self) -> OwnRows:
+        """Return this rank's rows of all that training changes, as the samplers take them."""
+        return OwnRows(self._trained, self._sent_dtype)
 
     def save(self, folder: Path) -> None:
-        state = self._ranks.gather(plain_state(self.model, self._ranks.whole), copy=False)
-        if self._ranks.rank == 0:
-            save_model(self.model, state, folder)
-            self._tokenizer.save_pretrained(folder)
+        ranks = self._ranks
+        with ranks.gathered(plain_state(self.model, ranks.whole), folder.parent) as state:
+            if ranks.rank == 0:
+                save_model(self.model, state, folder)
+                self._tokenizer.save_pretrained(folder)

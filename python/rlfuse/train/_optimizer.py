@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from rlfuse.config import TrainSection
 from rlfuse.train._job import State
 from rlfuse.train._ranks import Ranks, local
+from rlfuse.train._shards import Shards
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -55,8 +56,7 @@ class Optimizer:
     def state_dict(self) -> State:
         steps = max((int(state["step"]) for state in self._adamw.state.values()), default=0)
         moments = _MOMENTS if steps else ()
-        gathered = {m: self._ranks.gather(self._moment(m).items(), copy=True) for m in moments}
-        return {"steps": steps, **gathered}
+        return {"steps": steps, **{name: Shards(self._moment(name)) for name in moments}}
 
     def load_state_dict(self, state: State) -> None:
         self._adamw.state.clear()

@@ -25,8 +25,10 @@ class Arrangement:
     workers: list[Location]
 
     @property
-    def take_turns(self) -> bool:
-        return bool(_gpus_of(self.learners) & _gpus_of(self.workers))
+    def sharing(self) -> list[int]:
+        """The learners whose GPU a worker has too."""
+        sampling = _gpus_of(self.workers)
+        return [rank for rank, one in enumerate(self.learners) if _gpus_of([one]) & sampling]
 
     def gpus_on(self, node: int) -> int:
         return sum(where == node for where, _ in _gpus_of([*self.learners, *self.workers]))

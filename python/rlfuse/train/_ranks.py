@@ -1,14 +1,20 @@
 """This learner's place among the others, and tensors that FSDP2 has sharded between them."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from rlfuse.config import ModelSection
+from rlfuse.rollout import CheckpointReader, as_array, buckets, load_model
+from rlfuse.train._shards import StoredTensor, read_into
 
 
 class Ranks:
@@ -27,6 +33,29 @@ class Ranks:
     def first(self, tensor: Tensor) -> Tensor:
         """Return rank 0's value. Ranks that decided differently would wait for each other."""
         return self.sum(tensor if self.rank == 0 else torch.zeros_like(tensor))
+
+    @contextmanager
+    def loading(self, path: str, dtype: str, long_rope: bool) -> Iterator[Any]:
+        """Give a model to adapt and `place`. Of several ranks, each then reads its rows."""
+        if self.size == 1:
+            yield load_model(path, "cpu", dtype=dtype, long_rope=long_rope)
+            return
+        checkpoint = CheckpointReader(path, dtype)
+        lm = checkpoint.blank_model(long_rope=long_rope)
+        # FSDP2 replaces parameters and adapters rename them, but their modules stay.
+        owners = {
+            name: lm.get_submodule(name.rpartition(".")[0]) for name, _ in lm.named_parameters()
+        }
+        yield lm
+        for name, module in owners.items():
+            if _is_sharded(
+                parameter := getattr(module, name.rpartition(".")[2])
+            ):  # no critic's head
+                local(parameter).copy_(checkpoint.read(name, self._rows(parameter)))
+
+    def _rows(self, tensor: Tensor) -> slice:
+        count = math.ceil(len(tensor) / self.size)
+        return slice(self.rank * count, (self.rank + 1) * count)
 
     def place(self, model: nn.Module, layers: Sequence[nn.Module], keys: ModelSection) -> bool:
         """Bring `model` to the device, and return whether it is under FSDP2 there."""
@@ -59,23 +88,13 @@ class Ranks:
         for module in (*reversed(layers), model):
             fsdp.fully_shard(module, **options)
 
-    @torch.no_grad()
-    def gather(self, tensors: Iterable[tuple[str, Any]], *, copy: bool) -> dict[str, Tensor]:
-        """Return the tensors whole and on the CPU on rank 0, and nothing on the others."""
-        gathered = {}
-        for name, tensor in tensors:
-            whole = self.whole(tensor)
-            if self.rank == 0:
-                gathered[name] = whole.to("cpu", copy=copy)
-        return gathered
-
     def whole(self, tensor: Any) -> Tensor:
         tensor = tensor.detach()
         return tensor.to(self.device).full_tensor() if _is_sharded(tensor) else tensor
 
     @torch.no_grad()
-    def scatter(self, tensors: Mapping[str, Tensor], wholes: Mapping[str, Tensor]) -> None:
-        """Copy this rank's part of each whole tensor in."""
+    def scatter(self, tensors: Mapping[str, Tensor], wholes: Mapping[str, Any]) -> None:
+        """Copy in this rank's part of each of a state's tensors."""
         for name in sorted({*tensors, *wholes}):
             ours, theirs = (list(x[name].shape) if name in x else None for x in (tensors, wholes))
             if ours != theirs:
@@ -83,12 +102,54 @@ class Ranks:
                     f"the checkpoint is of another model: {name} is {theirs or 'absent'} there "
                     f"and {ours or 'absent'} here"
                 )
+        if any(isinstance(whole, StoredTensor) for whole in wholes.values()):
+            return read_into(tensors, wholes)
         for name, tensor in tensors.items():
             whole = wholes[name]
-            if _is_sharded(tensor):
-                rows = math.ceil(len(whole) / self.size)
-                whole = whole[self.rank * rows : (self.rank + 1) * rows]
-            local(tensor).copy_(whole)
+            local(tensor).copy_(whole[self._rows(whole)] if _is_sharded(tensor) else whole)
+
+    @contextmanager
+    def gathered(
+        self, tensors: Iterable[tuple[str, Tensor]], folder: Path
+    ) -> Iterator[dict[str, Tensor]]:
+        """Give the first rank the tensors whole. Of several, it keeps them in files in `folder`."""
+        from safetensors.torch import load_file, save_file
+
+        if self.size == 1:
+            yield {name: self.whole(tensor).cpu() for name, tensor in tensors}
+            return
+        state: dict[str, Tensor] = {}
+        with ExitStack() as stack:
+            failure = None
+            for bucket in buckets((name, self.whole(x)) for name, x in tensors):
+                if self.rank == 0 and not failure:
+                    try:
+                        file = stack.enter_context(
+                            NamedTemporaryFile(suffix=".partial", dir=folder)
+                        )
+                        save_file(bucket, file.name)
+                        state |= load_file(file.name)
+                    except Exception as error:  # the others wait for it at the next tensor
+                        failure = error
+            if failure:
+                raise failure
+            yield state
+
+
+class OwnRows(Mapping[str, np.ndarray]):
+    """This rank's rows of each tensor, cast and brought to the host only as they are asked for."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+        self.tensors, self._dtype = tensors, dtype
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return as_array(local(self.tensors[name]).to(self._dtype))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors)
 
 
 def local(tensor: Any) -> Tensor:

@@ -3,6 +3,7 @@
 import ipaddress
 import math
 import os
+import re
 import resource
 import socket
 import sys
@@ -26,6 +27,10 @@ from rlfuse.train._job import ActorLostError
 # Loading a model may take longer than a tight limit on steps allows.
 START_SECONDS = 1800.0
 _NODE_CHECK_SECONDS = 5.0
+# torch's allocators for a GPU and the CPU; the CUDA runtime, NCCL and cuBLAS.
+_OUT_OF_MEMORY = re.compile(
+    r"^OutOfMemoryError|DefaultCPUAllocator|(CUDA|HIP) [eE]rror: out of memory|_ALLOC_FAILED"
+)
 
 
 @dataclass(frozen=True, order=True)
@@ -54,7 +59,12 @@ class ActorProcess:
         self._device = placement.device if torch.cuda.is_available() else "cpu"
         if self._device == "cpu":  # torch reads it at its first allocation
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        # cuDNN's attention plans anew for each shape, and no two of our batches have the same.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self._store: dist.TCPStore | None = None
+
+    def device(self) -> str:
+        return self._device
 
     def listen(self) -> tuple[str, int]:
         """Open the learners' rendezvous store. Left to itself, torch listens on every interface."""
@@ -124,11 +134,17 @@ class RemoteCall:
 
 
 class RemoteActor:
-    def __init__(self, role: str, number: int, placement: Placement) -> None:
+    def __init__(self, role: str, number: int, placement: Placement, memory_advice: str) -> None:
         self.name, self.placement = f"{role.lower()} {number}", placement
+        self.memory_advice = memory_advice
         self.peak = PeakMemory()
         self._handle = _ROLES[role].options(**placement.options).remote(placement, import_paths())
         self._call = self._handle.call.options(num_returns=2)
+
+    def misses_its_gpu(self) -> bool:
+        if self.placement.device == "cpu":
+            return False
+        return bool(_get(self, self._handle.device.remote(), START_SECONDS) == "cpu")
 
     def listen(self) -> tuple[str, int]:
         address: tuple[str, int] = _get(self, self._handle.listen.remote(), START_SECONDS)
@@ -189,6 +205,11 @@ def _get(actor: RemoteActor, reference: Any, seconds: float) -> Any:
                 return ray.get(reference, timeout=timeout)
     except RayTaskError as error:
         cause = error.cause
+        if isinstance(cause, MemoryError) or _OUT_OF_MEMORY.search(_first_line(cause)):
+            raise ChildProcessError(  # a new actor would run out at the same place
+                f"{actor.name} ran out of memory. {actor.memory_advice}. The cause: "
+                f"{_first_line(cause)}"
+            ) from error
         if isinstance(cause, RuntimeError | RayError):  # as CUDA, NCCL, gloo and vLLM raise
             raise ActorLostError(f"{actor.name} failed: {_first_line(cause)}") from error
         for kind in (ValueError, ImportError):  # messages for the user; Ray's adds a traceback

@@ -35,10 +35,10 @@ from rlfuse.train._checkpoint import (
     check_version,
     earlier_checkpoints,
     flush,
-    read_state,
     replacing,
+    verified_step,
 )
-from rlfuse.train._job import Learner, Step, Summary
+from rlfuse.train._job import Learner, Step, Summary, check_extra
 
 FORMAT_VERSION = 1
 
@@ -46,13 +46,14 @@ _LOCK = ".lock"
 # A run that doesn't record these ignored verl's keys for them, which its command may still have.
 _ONCE_IGNORED = ("data.shuffle", "algorithm.critic_path", "algorithm.critic_epochs")
 # Keys whose default is for new runs only, with what a run did that doesn't record them.
-_LATER_KEYS = {"train.sample_below": None, "tools.format": "hermes"}
+_LATER_KEYS = {"train.sample_below": None, "tools.format": "hermes", "model.dtype": "float32"}
 # Those that decide the learning rate, and so the only ones that may change what a run learns.
 _RATE_KEYS = re.compile(r"\w+\.(lr|critic_lr|min_lr_ratio|schedule|warmup_\w+)|train\.steps")
 
 
 def run_config(source: ConfigSource) -> Any:
     """Build a config to train with. A run that resumes keeps the defaults that it began with."""
+    check_extra()
     settings = read_settings(source)
     folder = parse_config(settings).run.dir
     path = Path(folder).expanduser() if folder else None
@@ -223,10 +224,12 @@ class RunFolder:
             earlier.pop().rename(self.checkpoint)
         if self.checkpoint.exists():
             try:
-                return int(read_state(self.checkpoint)["step"])
+                return verified_step(self.checkpoint)
             except ValueError as error:
                 if earlier:
-                    raise ValueError(f"{error}; delete it to go on from {earlier[-1]}") from None
+                    raise ValueError(
+                        f"{error}; delete {self.checkpoint.name} to go on from {earlier[-1]}"
+                    ) from None
                 raise
         if self.model.is_dir():
             raise ValueError(

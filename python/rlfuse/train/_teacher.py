@@ -11,7 +11,7 @@ from rlfuse import models, ops
 from rlfuse.config import LanguageConfig
 from rlfuse.models import OutputHead
 from rlfuse.ops import IndexedHidden
-from rlfuse.rollout import choose_attention, load_model
+from rlfuse.rollout import choose_attention
 from rlfuse.train._batches import MicroBatch
 from rlfuse.train._ranks import Ranks
 
@@ -33,12 +33,11 @@ class Teacher:
         """`vocabulary` is the student's. Any further rows of the teacher's head are padding."""
         model, path = config.model, str(config.algorithm.teacher)
         long_rope = model.long_rope is not False
-        with naming_teacher():
-            self.model = load_model(path, "cpu", dtype=model.dtype, long_rope=long_rope)
+        with naming_teacher(), ranks.loading(path, model.dtype, long_rope) as self.model:
             choose_attention(self.model, model, str(ranks.device))
-        self.model.requires_grad_(False)
-        self.model.config.get_text_config().output_router_logits = False
-        self._sharded = ranks.place(self.model, models.layers(self.model), model)
+            self.model.requires_grad_(False)
+            self.model.config.get_text_config().output_router_logits = False
+            self._sharded = ranks.place(self.model, models.layers(self.model), model)
         self._vocabulary, self.temperature = vocabulary, config.rollout.temperature
 
     def logprobs(self, micro: MicroBatch) -> Tensor:
