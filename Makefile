@@ -133,6 +133,7 @@ bench: install
 	$(BIN)/python benchmarks/sampled_error.py $(MEASURED)/sampled_error.json
 	$(BIN)/python benchmarks/prefix_tree.py $(MEASURED)/prefix_tree.json
 	$(BIN)/python benchmarks/training_step.py $(MEASURED)/training_step.json
+	$(BIN)/python benchmarks/ranks.py $(MEASURED)/ranks.json
 	$(BIN)/python benchmarks/report.py
 
 # Offline, with the packages that $(PYTHON) has. REHEARSE=1 runs it without a GPU.

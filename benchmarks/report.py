@@ -125,6 +125,19 @@ def tree_table() -> str:
     return f"{machine(run)}\n\n{table(header, rows)}"
 
 
+def ranks_table() -> str:
+    header = ["Parameters", "Learners", "Driver", "A learner", "The worker"]
+    header += ["Sent a step", "By a learner", "Largest bucket", "Checkpoint, by a learner"]
+    rows = []
+    for x in load("ranks"):
+        sizes = [x["peak_bytes"][role] for role in ("driver", "learner", "worker")]
+        sizes += [x[name] for name in ("sent_bytes", "sent_by_a_rank", "largest_bucket")]
+        sizes.append(x["written_by_a_rank"])
+        model = f"{x['parameters'] / 1e6:.0f}M" + ", LoRA" * bool(x["lora_rank"])
+        rows.append([model, str(x["learners"]), *(f"{size / 1e6:,.0f}" for size in sizes)])
+    return table(header, rows)
+
+
 def error_table() -> str:
     rows = [
         [f"2^-{x['power']}", f"{x['kept']:.0f}", str(x["draws"])]
@@ -196,10 +209,11 @@ def main() -> None:
         "memory": memory_table(),
         "training": training_table(),
         "tree": tree_table(),
+        "ranks": ranks_table(),
         "error": error_table(),
         "learning": learning_table(),
     }
-    for page in (DOCS / "benchmarks.md", DOCS / "sparse.md"):
+    for page in (DOCS / "benchmarks.md", DOCS / "sparse.md", DOCS / "scaling.md"):
         filled = re.sub(
             r"<!-- ([a-z ]+) -->\n.*?<!-- /\1 -->",
             lambda m: f"<!-- {m[1]} -->\n{parts[m[1]]}\n<!-- /{m[1]} -->",

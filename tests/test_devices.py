@@ -12,7 +12,7 @@ from support.accuracy import assert_same, run
 from support.batches import THETA, HeadBatch
 from support.calls import OPS, leaf_of
 from support.learners import episodes, group, learner_of, replayed
-from support.simulated_gpu import DEVICE, HOST, simulated_gpu
+from support.simulated_gpu import DEVICE, HOST, moved, simulated_gpu
 from support.tiny_models import branching_batch, gradients, save_checkpoint, tiny_model
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real GPU")
@@ -24,14 +24,6 @@ def folder(tmp_path_factory):
     save_checkpoint(folder / "model")
     save_checkpoint(folder / "teacher", tiny_model("gemma2", hidden_size=24))
     return folder
-
-
-def moved(x, device):
-    if isinstance(x, torch.Tensor):
-        return x.to(device)
-    if isinstance(x, dict):
-        return {name: moved(part, device) for name, part in x.items()}
-    return type(x)(**moved(vars(x), device)) if hasattr(x, "__dict__") else x
 
 
 def test_the_simulation_refuses_and_counts_what_torch_would():

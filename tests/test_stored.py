@@ -21,12 +21,13 @@ STORED = Path(__file__).with_name("stored")
 
 @pytest.fixture(autouse=True)
 def _in_a_copy(tmp_path, monkeypatch):
-    """`v1_additions` has the files that joined format 1 later, made from `v1`'s model and tasks."""
-    shutil.copytree(STORED / "v1_additions", tmp_path / "v1")
+    """The later folders were made from `v1`'s model and tasks. Two learners wrote `v2`'s run."""
+    for later in ("v1_additions", "v2"):
+        shutil.copytree(STORED / later, tmp_path / "v1", dirs_exist_ok=True)
     monkeypatch.chdir(shutil.copytree(STORED / "v1", tmp_path / "v1", dirs_exist_ok=True))
 
 
-@pytest.mark.parametrize("name", ["adpo", "ppo", "sac", "grpo"])
+@pytest.mark.parametrize("name", ["adpo", "ppo", "sac", "grpo", "sharded"])
 def test_a_run_goes_on_as_it_would_have(name):
     """Each was stopped after step 2, and `expected.json` has step 3 of the unbroken run."""
     folder = Path(name)

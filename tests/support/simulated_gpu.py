@@ -145,6 +145,15 @@ def simulated_gpu(default=HOST):
             is_open = False
 
 
+def moved(x, device):
+    """A tensor, or a dict or record of them."""
+    if isinstance(x, torch.Tensor):
+        return x.to(device)
+    if isinstance(x, dict):
+        return {name: moved(part, device) for name, part in x.items()}
+    return type(x)(**moved(vars(x), device)) if hasattr(x, "__dict__") else x
+
+
 class _Move(torch.autograd.Function):
     @staticmethod
     def forward(ctx, tensor, gpu, place):

@@ -113,3 +113,25 @@ def test_asynchronous_rollouts_stay_within_their_bound_and_learn(cluster, settin
     assert [step["staleness"] for step in metrics] == [0, 1] + [2] * 38
     assert metrics[0]["logprob_gap"] < 1e-4 < metrics[2]["logprob_gap"]
     assert metrics[0]["reward/mean"] < 0.3 < 0.7 < metrics[-1]["reward/mean"]
+
+
+@pytest.mark.slow
+def test_a_run_that_loses_its_sampling_node_finishes_as_it_would_have(cluster, settings):
+    settings = settings | {"train.steps": 30}
+    folder = settings["run.dir"]
+    with training(settings, folder.parent / "log", RAY_ADDRESS=cluster.address) as run:
+        run.until(lambda: len(metrics_of(folder)) >= 2)
+        with run.paused():
+            actors = [a for a in ray._private.state.actors().values() if a["State"] == "ALIVE"]
+            nodes = {actor["ActorClassName"]: actor["Address"]["NodeID"] for actor in actors}
+            assert nodes["Worker"] != nodes["Learner"]
+            (sampling,) = (x for x in cluster.list_all_nodes() if x.node_id == nodes["Worker"])
+            cluster.remove_node(sampling)
+        assert run.process.wait(PATIENCE) == 0, run.output()
+    cluster.add_node(num_cpus=1, num_gpus=0, object_store_memory=2**28)
+
+    assert "Replacing a worker" in run.output()
+    for step, expected in zip(
+        metrics_of(folder), run_here(make_job(settings)).metrics, strict=True
+    ):
+        assert step["reward/mean"] == pytest.approx(expected["reward/mean"])
