@@ -217,7 +217,7 @@ def odd(**kwargs):
         (odd(actions="integers"), "must be Discrete, or a Box of floats"),
         (odd(actions="unbounded"), "needs a finite range"),
         (odd() | {"env.variants": [{}, {"actions": "wide"}]}, "must have the same spaces"),
-        (odd() | {"env.variants": [1, 2]}, "env.variants must be a list of dicts"),
+        (odd() | {"env.variants": [1, 2]}, "env.variants can't be .1, 2.: .* dictionary"),
         ({"env.id": "CartPole-v1", "algorithm.name": "td3"}, "td3 needs continuous actions"),
         (odd() | {"algorithm.name": "grpo"}, "algorithm.name must be ppo, robust_grpo, sac or td3"),
         (odd() | {"algorithm.name": "robust_grpo"}, "give two or more"),

@@ -21,7 +21,9 @@ def test_no_kernel_spills():
 
 
 def test_vocabulary_loops_load_128_bits():
-    loops = [x for x in binaries.loads_128_bits_in_a_loop(_native.__file__) if "ward_rows" in x[0]]
+    loops = [
+        x for x in binaries.in_loops(_native.__file__, binaries.WIDE_LOAD) if "ward_rows" in x[0]
+    ]
     assert len(loops) > 60
     assert [name for name, wide in loops if not wide] == []
 

@@ -108,18 +108,22 @@ def every_op(rows, width):
     sparse_kernels(rows * width, 8192, 576, torch.float32, torch.bfloat16, Softmax(0.0, 1.0))
 
 
-def describe(kernel):
+def describe(kernel, with_loops=False):
+    """Reading an NVIDIA kernel's loops takes longer than compiling it."""
+    wide = waits = None
     if "amdgcn" in kernel.asm:
         code = kernel.asm["amdgcn"]
         spilled = int(re.search(r"\.private_segment_fixed_size: *(\d+)", code)[1])
-        wide, waits = "load_dwordx4" in code, None
+        wide = "load_dwordx4" in code
     else:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(kernel.asm["cubin"])
             file.flush()
             [(_, spilled)] = binaries.spilled_bytes(file.name)
-            wide = binaries.loads_128_bits_in_a_loop(file.name)[0][1]
-            waits = binaries.in_a_loop(file.name, r"BAR\.SYNC")[0][1]
+            if with_loops:
+                [(_, wide, waits)] = binaries.in_loops(
+                    file.name, binaries.WIDE_LOAD, binaries.BARRIER
+                )
     return {"name": kernel.name, "spilled": spilled, "wide": wide, "waits": waits}
 
 
@@ -132,7 +136,7 @@ def main(target):
         stored = torch.float32 if softcap else dtype
         sparse_kernels(2, 151_936, 4096, stored, dtype, softmax)
         divergence_kernels(151_936, dtype, softmax, 0.5 if softcap else float(dtype.itemsize == 2))
-    real_vocabulary = [describe(kernel) for kernel in compiled.values()]
+    real_vocabulary = [describe(kernel, with_loops=True) for kernel in compiled.values()]
     vocabulary_ops(2, 3, 50_257, torch.bfloat16)
     sparse_kernels(2, 50_257, 1, torch.float32, torch.float32, Softmax(0.0, torch.ones(2)))
     logits, targets = torch.zeros(2, 1024), torch.zeros(2, dtype=torch.long)

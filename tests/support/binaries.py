@@ -27,18 +27,16 @@ def spilled_bytes(path):
     return [(name, int(stack) + int(local)) for name, stack, local in found]
 
 
-def in_a_loop(path, instruction):
-    """For each kernel and architecture, its name and whether it loops over such an instruction."""
+WIDE_LOAD, BARRIER = r"LDG\.E\S*\.128", r"BAR\.SYNC"
+
+
+def in_loops(path, *instructions):
+    """For each kernel and architecture, its name and whether it loops over each instruction."""
     answers = []
     for listing in _cuobjdump("-sass", path).split("Function : ")[1:]:
-        found = re.findall(rf"/\*([0-9a-f]{{4,}})\*/[^;\n]*{instruction}", listing)
         branches = re.findall(r"/\*([0-9a-f]{4,})\*/[^;\n]*BRA[^;\n]*0x([0-9a-f]+) ?;", listing)
-        looped = any(
-            int(to, 16) <= int(place, 16) < int(at, 16) for place in found for at, to in branches
-        )
-        answers.append((listing.split()[0], looped))
+        loops = [range(int(to, 16), int(at, 16)) for at, to in branches]
+        places = (re.findall(rf"/\*([0-9a-f]{{4,}})\*/[^;\n]*{x}", listing) for x in instructions)
+        looped = (any(int(x, 16) in loop for x in found for loop in loops) for found in places)
+        answers.append((listing.split()[0], *looped))
     return answers
-
-
-def loads_128_bits_in_a_loop(path):
-    return in_a_loop(path, r"LDG\.E\S*\.128")

@@ -116,6 +116,16 @@ def test_a_closed_terminal_stops_and_saves_unless_ignored(settings, monkeypatch,
     assert (settings["run.dir"] / "model").exists() == (saved == 4)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_hangup_beside_a_sigterm_still_saves(settings, order):
+    def log_out(step):
+        for kind in (signal.SIGHUP, signal.SIGTERM)[::order]:
+            stop_at(2, kind=kind)(step)
+
+    train(settings, log_out)
+    assert saved_step(settings["run.dir"] / "checkpoint.pt") == 2
+
+
 def test_a_damaged_or_missing_checkpoint_is_refused_and_the_log_stays(settings, tmp_path):
     train(settings, stop_at(2))
     for path in (*tmp_path.glob("run/shards/*/*"), tmp_path / "run/checkpoint.pt"):

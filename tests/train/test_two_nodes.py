@@ -104,6 +104,7 @@ def test_one_learners_checkpoint_goes_on_with_two_learners_and_two_workers(clust
         assert step["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_asynchronous_rollouts_stay_within_their_bound_and_learn(cluster, settings):
     ahead = {"train.max_staleness": 2, "train.steps": 40, "train.lr": 0.005}
     nodes, _ = train_on(cluster, settings | ahead)

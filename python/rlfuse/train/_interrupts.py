@@ -10,7 +10,7 @@ from typing import Any
 
 class Interrupts:
     def __init__(self) -> None:
-        self._deferring = False
+        self._deferring = self._pressed = False
         self.received = False
 
     @contextmanager
@@ -41,12 +41,13 @@ class Interrupts:
 
     def _receive(self, number: int, _: Any) -> None:
         is_first, self.received = not self.received, True
+        # A hangup comes twice, or with a SIGTERM at logout, in any order. None means "at once".
+        is_press = number != signal.SIGHUP
+        at_once, self._pressed = is_press and self._pressed, is_press or self._pressed
         if is_first:
             with suppress(OSError):  # not `print`, which the signal may have interrupted
                 os.write(2, b"\nStopping, after saving. Press Ctrl-C again to stop at once.\n")
-        elif number == signal.SIGHUP:
-            return  # the shell and the kernel each send one, and neither means "at once"
-        if not (is_first and self._deferring):
+        if at_once or (is_first and not self._deferring):
             raise KeyboardInterrupt
 
 
