@@ -9,7 +9,13 @@ from torch.nn.functional import linear
 import rlfuse
 from rlfuse.ops import _chosen
 from support import oracle
-from support.accuracy import assert_accurate, assert_identical, assert_within, run
+from support.accuracy import (
+    assert_accurate,
+    assert_head_accurate,
+    assert_identical,
+    assert_within,
+    run,
+)
 from support.batches import THETA, HeadBatch
 from support.counting import Work
 
@@ -56,7 +62,7 @@ def test_from_hidden_states_matches_float64(backend, dtype, capped):
         {"temperature": 0.5 + torch.rand(3, 2), "softcap": 6.0} if capped else {},
     )
     ours = from_head(h, ids.int(), chunk_bytes=4 * 515 * 2, **softmax)
-    assert_accurate(ours, expected(h, ids, **softmax), h.hidden, h.weight, h.bias, ulps=8)
+    assert_head_accurate(ours, expected(h, ids, **softmax), h.hidden, h.weight, h.bias, ulps=8)
 
 
 @pytest.mark.parametrize("top_k", [1, 2, 40, 5003])

@@ -6,7 +6,7 @@ from torch.nn.functional import cross_entropy, linear
 
 import rlfuse
 from support import oracle
-from support.accuracy import assert_accurate, assert_same, run
+from support.accuracy import assert_accurate, assert_head_accurate, assert_same, run
 from support.batches import THETA, HeadBatch
 from support.counting import Work
 
@@ -19,7 +19,7 @@ def test_matches_torch_in_float64(backend, dtype, reduction, ignored):
     h = HeadBatch.random(width=2, dtype=dtype)
     targets = h.targets.masked_fill(~h.tokens.mask, ignored)
     options = {"ignore_index": ignored, "reduction": reduction}
-    assert_accurate(
+    assert_head_accurate(
         lambda x, w, b: rlfuse.linear_cross_entropy(x, w, targets, bias=b, **options).loss,
         lambda *x: cross_entropy(linear(*x).transpose(1, 2), targets, **options),
         h.hidden,

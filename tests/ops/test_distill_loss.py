@@ -6,7 +6,12 @@ import torch
 
 import rlfuse
 from support import oracle
-from support.accuracy import assert_accurate, assert_identical, assert_same, run
+from support.accuracy import (
+    assert_head_accurate,
+    assert_identical,
+    assert_same,
+    run,
+)
 from support.batches import HeadBatch
 from support.counting import Work
 
@@ -40,7 +45,9 @@ class Pair:
     def check(self, rows=2, **options):
         ours = self.loss(chunk_bytes=4 * rows * len(self.student.weight), **options)
         expected = self.loss(oracle.linear_distill_loss, **options)
-        return assert_accurate(ours, expected, *self.leaves, ulps=8)
+        return assert_head_accurate(
+            ours, expected, *self.leaves, ulps=8 if self.student.weight.is_cpu else 16
+        )
 
     def everything(self):
         h = self.student

@@ -26,7 +26,7 @@ class Counters(ctypes.Structure):
 @pytest.fixture
 def counters(backend, monkeypatch):
     """Launches, blocks and bytes of our own kernels. Only loads and stores of logits count."""
-    if not backend.interpreted:
+    if not backend.interpreted or backend.device != "cpu":
         pytest.skip("counted in the GPU backends' stand-ins")
     if backend.name == "cuda":
         find = ctypes.CDLL(_native.__file__).rlfuse_cuda_host_counters

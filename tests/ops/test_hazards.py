@@ -5,7 +5,6 @@ import math
 import psutil
 import pytest
 import torch
-from torch import tensor
 
 import rlfuse
 from support import oracle
@@ -14,7 +13,7 @@ from support.batches import HeadBatch
 
 
 def loss_and_gradient(function, x):
-    x = tensor(x, requires_grad=True)
+    x = torch.tensor(x, requires_grad=True)
     loss = function(x)
     loss.backward()
     return loss.item(), x.grad.tolist()
@@ -22,22 +21,26 @@ def loss_and_gradient(function, x):
 
 def logprob(logits, target, **options):
     """Through both the plain and the linear op."""
-    plain = rlfuse.token_logprobs(logits, tensor(target), **options).logprobs
-    linear = rlfuse.linear_logprobs(logits.new_ones(1), logits[:, None], tensor(target), **options)
+    plain = rlfuse.token_logprobs(logits, torch.tensor(target), **options).logprobs
+    linear = rlfuse.linear_logprobs(
+        logits.new_ones(1), logits[:, None], torch.tensor(target), **options
+    )
     assert_same([linear.logprobs], [plain])
     return plain.item()
 
 
 def test_nan_under_the_mask(backend):
     def kl(lp):
-        return rlfuse.token_kl(lp, tensor([-1.0, -1.0]), tensor([1, 0])).sum()
+        return rlfuse.token_kl(lp, torch.tensor([-1.0, -1.0]), torch.tensor([1, 0])).sum()
 
     assert loss_and_gradient(kl, [-1.0, math.nan]) == (0, [0, 0])
 
 
 def test_overflow_under_the_mask(backend):
     def ppo(lp):
-        return rlfuse.policy_loss(lp, tensor([0.0, -200]), -torch.ones(2), tensor([1, 0])).loss
+        return rlfuse.policy_loss(
+            lp, torch.tensor([0.0, -200]), -torch.ones(2), torch.tensor([1, 0])
+        ).loss
 
     assert loss_and_gradient(ppo, [0.0, 0.0]) == (1, [1, 0])
 
@@ -66,7 +69,7 @@ def test_rounding_does_not_become_signal(backend, reward):
 
 
 def test_missing_reward(backend):
-    assert rlfuse.group_advantages(tensor([1, math.nan]), 2).tolist() == [0, 0]
+    assert rlfuse.group_advantages(torch.tensor([1, math.nan]), 2).tolist() == [0, 0]
 
 
 def test_the_result_is_not_half_precision(backend):
@@ -77,14 +80,14 @@ def test_the_result_is_not_half_precision(backend):
 def test_accumulation_is_not_mis_scaled(backend):
     losses = [
         rlfuse.policy_loss(torch.zeros_like(x), None, -x, denominator=4).loss
-        for x in (tensor([1.0]), tensor([3.0, 3, 3]))
+        for x in (torch.tensor([1.0]), torch.tensor([3.0, 3, 3]))
     ]
     assert sum(losses) == 2.5
 
 
 @pytest.mark.parametrize("advantage", [0.0, 1.0])
 def test_nan_is_not_hidden(backend, advantage):
-    lp, old = tensor([math.nan, 0.0]), tensor([-5.0, -5.0])
+    lp, old = torch.tensor([math.nan, 0.0]), torch.tensor([-5.0, -5.0])
     assert rlfuse.policy_loss(lp, old, torch.full((2,), advantage)).loss.isnan()
 
 
@@ -107,11 +110,11 @@ def test_fp16_does_not_underflow_under_a_grad_scaler(backend, objective):
 
 
 def test_temperature_is_not_dropped(backend):
-    assert logprob(tensor([1.0, 0]), 0, temperature=0.5) == pytest.approx(-0.126928, abs=1e-6)
+    assert logprob(torch.tensor([1.0, 0]), 0, temperature=0.5) == pytest.approx(-0.126928, abs=1e-6)
 
 
 def test_softcap_is_not_dropped(backend):
-    assert logprob(tensor([60.0, 40]), 1, softcap=30) == pytest.approx(-2.876932, abs=4e-6)
+    assert logprob(torch.tensor([60.0, 40]), 1, softcap=30) == pytest.approx(-2.876932, abs=4e-6)
 
 
 def test_tile_padding_is_not_counted(backend):
@@ -121,10 +124,10 @@ def test_tile_padding_is_not_counted(backend):
 @pytest.mark.parametrize("softcap", [None, 30])
 def test_banned_tokens(backend, softcap):
     def both(logits):
-        out = rlfuse.token_logprobs(logits, tensor(0), entropy=True, softcap=softcap)
+        out = rlfuse.token_logprobs(logits, torch.tensor(0), entropy=True, softcap=softcap)
         return out.entropy, out.logprobs
 
-    entropy, _, gradient = run(both, tensor([0, 0, -math.inf]))
+    entropy, _, gradient = run(both, torch.tensor([0, 0, -math.inf]))
     assert entropy.item() == pytest.approx(math.log(2))
     assert gradient.isfinite().all()
     assert gradient[2] == 0
@@ -154,7 +157,7 @@ def test_offsets_past_32_bits(backend):
 
 def test_the_input_is_not_overwritten(backend):
     logits = torch.randn(3, 20, requires_grad=True)
-    before, targets = logits.detach().clone(), [tensor([0, 1, 2]), tensor([5, 6, 7])]
+    before, targets = logits.detach().clone(), [torch.tensor([0, 1, 2]), torch.tensor([5, 6, 7])]
     sum(rlfuse.token_logprobs(logits, t).logprobs.sum() for t in targets).backward()
     exact = before.double().requires_grad_()
     sum(oracle.token_logprobs(exact, t)[0].sum() for t in targets).backward()
@@ -165,15 +168,15 @@ def test_the_input_is_not_overwritten(backend):
 @pytest.mark.parametrize("shape", [(0,), (0, 4), (40,)], ids=str)
 def test_a_shard_is_not_taken_for_the_weight(backend, shape):
     with pytest.raises(ValueError, match=r"weight must have shape \[V, 4\].*gathered"):
-        rlfuse.linear_logprobs(torch.randn(2, 4), torch.randn(shape), tensor([0, 0]))
+        rlfuse.linear_logprobs(torch.randn(2, 4), torch.randn(shape), torch.tensor([0, 0]))
 
 
 def test_groups_go_by_id(backend):
-    assert not rlfuse.group_advantages(tensor([0.0, 0, 1, 1]), ["a", "a", "b", "b"]).any()
+    assert not rlfuse.group_advantages(torch.tensor([0.0, 0, 1, 1]), ["a", "a", "b", "b"]).any()
 
 
 def test_the_sampler_gives_no_log_prob(backend):
-    lp, sampled = tensor([-1.0, -1.0]), tensor([math.nan, -1.5])
+    lp, sampled = torch.tensor([-1.0, -1.0]), torch.tensor([math.nan, -1.5])
     out = rlfuse.importance_weights(lp, sampled)
     assert out.weights.tolist() == pytest.approx([1, math.exp(0.5)])
     assert out.metrics["missing_tokens"] == 1

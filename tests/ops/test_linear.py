@@ -6,7 +6,13 @@ from torch.nn.functional import linear
 
 import rlfuse
 from support import oracle
-from support.accuracy import assert_accurate, assert_identical, assert_same, run
+from support.accuracy import (
+    assert_head_accurate,
+    assert_identical,
+    assert_same,
+    head_ulps,
+    run,
+)
 from support.batches import REDUCTIONS, HeadBatch, flatten
 from support.counting import Work
 from support.oracle import OBJECTIVES
@@ -43,14 +49,14 @@ def scores_of(h, **options):
 def check_loss(h, rows=5, **options):
     ours = loss_of(h, chunk_bytes=rows_of(h, rows), **options)
     expected = loss_of(h, oracle.linear_policy_loss, **options)
-    return assert_accurate(ours, expected, h.hidden, h.weight, h.bias, scale=1.0, ulps=8)
+    return assert_head_accurate(ours, expected, h.hidden, h.weight, h.bias, scale=1.0, ulps=8)
 
 
 @pytest.mark.parametrize(("vocabulary", "rows"), [(67, 1), (67, 100), (50_257, 3)])
 @pytest.mark.parametrize("softmax", [{}, SOFTMAX], ids=["plain", "capped"])
 def test_logprobs_match_float64(backend, dtype, vocabulary, rows, softmax):
     h = HeadBatch.random(rows=3, width=3, vocabulary=vocabulary, dtype=dtype)
-    ours = assert_accurate(
+    ours = assert_head_accurate(
         scores_of(h, chunk_bytes=rows_of(h, rows), **softmax),
         lambda *x: oracle.token_logprobs(linear(*x), h.targets, h.tokens.mask, **softmax),
         h.hidden,
@@ -174,7 +180,9 @@ def test_autocast_rounds_the_operands_and_nothing_else(backend, call, half):
     with torch.autocast(backend.device, dtype=half):
         ours = run(call(h), h.hidden.to(half).float(), h.weight, h.bias)
     rounded = [x.to(half).float() for x in (h.hidden, h.weight, h.bias)]
-    assert_same(ours, run(call(h), *rounded), scale=1)
+    expected = run(call(h), *rounded)
+    assert_same(ours[:-3], expected[:-3], scale=1)
+    assert_same(ours[-3:], expected[-3:], scale=1, ulps=head_ulps(h.weight, half) or 8)
     assert all(x.dtype == torch.float32 for x in ours)
 
 

@@ -10,7 +10,12 @@ from torch.utils.checkpoint import checkpoint
 import rlfuse
 from rlfuse.ops import _inputs, _sparse_head
 from support import oracle
-from support.accuracy import assert_accurate, assert_identical, assert_same, run
+from support.accuracy import (
+    assert_head_accurate,
+    assert_identical,
+    assert_same,
+    run,
+)
 from support.batches import THETA, HeadBatch, flatten
 from support.calls import custom
 from support.counting import Work
@@ -86,7 +91,9 @@ def ragged(sets):
 def check(ours, expected, h):
     leaves = h.hidden, h.weight, h.bias
     seed = oracle.clear_seed(expected, *leaves)
-    return assert_accurate(seeded(ours, seed), seeded(expected, seed), *leaves, ulps=16, scale=1)
+    return assert_head_accurate(
+        seeded(ours, seed), seeded(expected, seed), *leaves, ulps=16, scale=1
+    )
 
 
 def cost(function, h, trained=(True, True)):
@@ -348,7 +355,7 @@ def test_round_logits_reaches_a_support():
 
 @KINDS
 def test_views_wide_rows_and_banned_tokens(backend, kind):
-    h = HeadBatch.peaked(rows=2, width=2, size=1100, vocabulary=600)
+    h = HeadBatch.peaked(rows=2, width=2, size=1100, vocabulary=1500)
     h.hidden *= 3
     options = sparsity(h, kind)
     h.bias[::2] = -math.inf

@@ -2,6 +2,8 @@
 
 import torch
 
+from rlfuse.ops import _head
+
 EPS = torch.finfo(torch.float32).eps
 
 
@@ -38,14 +40,27 @@ def assert_within(ours, exact, plain=None, *, scale=0.0, ulps=4, label=""):
     assert (error <= allowed).all(), f"{label}: {(error / allowed).max():.3g} times the tolerance"
 
 
-def assert_accurate(function, oracle, *leaves, **tolerance):
+def assert_accurate(function, oracle, *leaves, gradient_ulps=0, **tolerance):
     """Compares outputs and gradients with the oracle's in float64. Returns the function's."""
     ours = run(function, *leaves)
     exact = run(oracle, *(x.double() for x in leaves))
     plain = run(oracle, *(x.float() for x in leaves))
     for i, results in enumerate(zip(ours, exact, plain, strict=True)):
-        assert_within(*results, label=f"result {i}", **tolerance)
+        wider = {"ulps": gradient_ulps} if gradient_ulps and i >= len(ours) - len(leaves) else {}
+        assert_within(*results, label=f"result {i}", **tolerance | wider)
     return ours
+
+
+def head_ulps(weight, dtype=None):
+    """On a GPU, a half-precision head rounds the logits' gradient before its two matmuls."""
+    dtype = dtype or weight.dtype
+    rounds = dtype.itemsize == 2 and _head.has_mixed_matmul(weight.device, dtype)
+    return torch.finfo(dtype).eps / EPS if rounds else 0
+
+
+def assert_head_accurate(function, oracle, hidden, weight, *bias, **tolerance):
+    leaves = hidden, weight, *bias
+    return assert_accurate(function, oracle, *leaves, gradient_ulps=head_ulps(weight), **tolerance)
 
 
 def assert_same(these, those, *, ulps=8, scale=0.0):

@@ -1,7 +1,9 @@
 """Counting the work that a call hands to torch."""
 
+from unittest.mock import patch
+
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 _SYNCING = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "bincount"}
@@ -22,13 +24,16 @@ class Work(TorchDispatchMode):
 
         def counted(tensor):
             self.syncs += 1
-            return tolist(tensor)
+            # Under `torch.device(...)` the call would come back here, and on a GPU it copies.
+            with torch._C.DisableTorchFunction(), _disable_current_modes():
+                return tolist(tensor)
 
-        torch.Tensor.tolist = counted
+        self._patch = patch.object(torch.Tensor, "tolist", counted)
+        self._patch.start()
         return super().__enter__()
 
     def __exit__(self, *error):
-        del torch.Tensor.tolist
+        self._patch.stop()
         return super().__exit__(*error)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):

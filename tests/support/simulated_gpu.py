@@ -90,7 +90,8 @@ def simulated_gpu(default=HOST):
     _device_constructors()  # `with torch.device` remembers them, and must get the real ones
 
     def on_gpu(tensor):
-        return not tensor.is_meta and gpu.place(tensor) == DEVICE
+        place = gpu.place(tensor)
+        return not tensor.is_meta and (default if place == _EITHER else place) == DEVICE
 
     def to(tensor, *args, copy=False, **options):
         device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **options)
@@ -111,9 +112,9 @@ def simulated_gpu(default=HOST):
             return factory(given, *args[1:], **options).to(device or given.device)
         there = torch.device(default if device is None else device) == DEVICE
         made = factory(*args, **options, device=None if there else device)
-        if made.is_meta or factory.__name__ not in ("tensor", "as_tensor"):
-            return gpu.put(made, DEVICE if there else HOST)
-        return gpu.put(made, HOST).to(DEVICE if there else HOST)
+        if there and factory.__name__ in ("tensor", "as_tensor"):
+            gpu.sync("an upload")
+        return gpu.put(made, DEVICE if there else HOST)
 
     def tolist(tensor):
         if on_gpu(tensor):
@@ -130,6 +131,9 @@ def simulated_gpu(default=HOST):
     members = {"to": to, "cpu": lambda x: x.to(HOST), "tolist": tolist, "numpy": numpy}
     members["device"] = property(lambda x: DEVICE if on_gpu(x) else TensorBase.device.__get__(x))
     members["is_cpu"] = property(lambda x: x.device == HOST)
+    members["new_tensor"] = lambda x, data, **options: torch.tensor(
+        data, **{"dtype": x.dtype, "device": x.device} | options
+    )
     members["is_cuda"] = property(on_gpu)
     with pytest.MonkeyPatch.context() as patch, gpu:
         for name, member in members.items():
