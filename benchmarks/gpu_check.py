@@ -102,11 +102,7 @@ def sanitize(check: Check, tool: str, backend: str, rehearse: bool) -> None:
         command[-2:] = "cpu", "cpu"
     elif shutil.which("compute-sanitizer"):
         # Triton's keep their Python names. Mangled ones, such as torch's, begin with _Z.
-        only = (
-            ["--kernel-name", "kns=rlfuse"]
-            if backend == "cuda"
-            else ["--kernel-name", "regex=^_[a-z]"]
-        )
+        only = ["--kernel-name", "kns=rlfuse" if backend == "cuda" else "regex=^_[a-z]"]
         command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *only, *command]
     else:
         return check.note(name, "skipped: compute-sanitizer is not installed")

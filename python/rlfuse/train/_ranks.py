@@ -48,9 +48,8 @@ class Ranks:
         }
         yield lm
         for name, module in owners.items():
-            if _is_sharded(
-                parameter := getattr(module, name.rpartition(".")[2])
-            ):  # no critic's head
+            parameter = getattr(module, name.rpartition(".")[2])
+            if _is_sharded(parameter):  # a critic has dropped the head
                 local(parameter).copy_(checkpoint.read(name, self._rows(parameter)))
 
     def _rows(self, tensor: Tensor) -> slice:
