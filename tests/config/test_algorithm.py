@@ -105,7 +105,7 @@ def test_a_tasks_domain_is_any_column():
     [
         ({"lora_alpha": 4}, "lora_alpha needs model.lora_rank"),
         ({"lora_targets": ["q_proj"]}, "lora_targets needs model.lora_rank"),
-        ({"attention": FLASH}, "needs model.dtype=bfloat16"),
+        ({"attention": FLASH, "dtype": "float32"}, "needs model.dtype=bfloat16"),
         pytest.param(
             {"attention": FLASH, "dtype": "bfloat16"},
             r"rlfuse\[flash\]",

@@ -102,7 +102,9 @@ def test_ranks_get_as_many_micro_batches_within_the_budget_and_each_row_once(
         real = torch.ones_like(micro.loss_mask)
         assert len(micro.input_ids) <= 5
         assert (
-            arrange(micro.input_ids, real, micro.loss_mask, "auto", as_trees).input_ids.numel()
+            arrange(
+                micro.input_ids, real, micro.loss_mask, "auto", as_trees, real.device
+            ).input_ids.numel()
             <= 50
         )
 
