@@ -68,6 +68,32 @@ def test_ops(name):
     assert_same(ours, results(h), scale=1)
 
 
+def test_a_chunks_rows_are_aligned_for_tensor_cores(monkeypatch):
+    def watched(*operands, out):
+        strides.append(out.stride(0))
+        return mm(*operands, out=out)
+
+    h, mm, strides = HeadBatch.random(vocabulary=67), torch.mm, []
+    monkeypatch.setattr(torch, "mm", watched)
+    with simulated_gpu():
+        h = moved(h, DEVICE)
+        rlfuse.linear_logprobs(h.hidden, h.weight, h.targets)
+    assert strides == [72]
+
+
+def test_a_tree_attends_without_cudnn_and_leaves_the_setting_alone(monkeypatch):
+    def watched(*args, **options):
+        seen.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*args, **options)
+
+    attend, seen = torch.nn.functional.scaled_dot_product_attention, set()
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    ids, masks, _, _ = branching_batch()
+    models.score(tiny_model(), ids, **masks, groups="auto").logprobs.sum().backward()
+    assert seen == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
 @pytest.mark.parametrize("groups", [None, "auto"])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe"])
 def test_models(family, groups):
